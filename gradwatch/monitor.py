@@ -1,0 +1,120 @@
+"""One watched run, whatever the framework: its schedule, alerts, notices and outputs."""
+
+import math
+import os
+import sys
+import time
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from gradwatch.causes import describe_error, percent
+from gradwatch.examination import Examination, History
+from gradwatch.options import Options
+from gradwatch.outputs.bundles import Bundles
+from gradwatch.outputs.run_log import RunLog
+from gradwatch.policy import Action, Policy, logger
+from gradwatch.records import Alert, GradientError, Notice
+from gradwatch.schedule import Schedule
+
+MOST_NOTICES = 100
+
+
+def new_run_directory(root: str | os.PathLike[str] = ".") -> Path:
+    return Path(root, "runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}")
+
+
+class Monitor:
+    """A backend calls `due` as a step begins, then `record_norm` and `conclude` before its update."""
+
+    def __init__(
+        self, options: Options, default_log_dir: str | os.PathLike[str] | None = None, rank: int | None = None
+    ) -> None:
+        self.options, self.rank = options, rank
+        self.schedule = Schedule(options)
+        self.notices: list[Notice] = []
+        self._said: set[str] = set()
+        self._policy = Policy(options, self.notice)
+        directory = Path(options.log_dir or default_log_dir or new_run_directory()).expanduser().absolute()
+        # A second event file beside the trainer's own would make a live TensorBoard abandon the first.
+        self.directory = directory / "gradwatch"
+        self._log = RunLog(self.directory, self.notice)
+        self._history = History(bundles=Bundles(self.directory) if options.repro_bundles else None)
+        self._steps = self._checked_steps = self._overflows = 0
+        self._last_step: int | None = None
+        self._coverage_sum = 0.0
+
+    @property
+    def alerts(self) -> list[Alert]:
+        return self._policy.alerts
+
+    def due(self, step: int, shapes: Hashable = None) -> bool:
+        return self.schedule.due(step, shapes)
+
+    def examination(self, step: int, names: Sequence[str] = ()) -> Examination:
+        """Without `names`, it only explains what the sentinel found, and does not count as a check."""
+        return Examination(self.options, self._history, step, names, self.rank)
+
+    def record_norm(self, step: int, norm: float, nonfinite: int = 0, overflow: bool = False) -> None:
+        """The sentinel's reading. `overflow` marks an update that the loss scaler skips."""
+        self._steps += step != self._last_step
+        self._last_step = step
+        self._overflows += overflow
+        scalars = {"grad_norm": norm} if math.isfinite(norm) else {}
+        self._log.sentinel(step, {**scalars, "nonfinite": nonfinite})
+
+    def conclude(self, examination: Examination) -> Action:
+        """Writes and says what was found. Raises GradientError when `on_alert` asks for it."""
+        with self.guard("writing a check's results", "check"):
+            for key, notice in examination.notices.items():
+                self.notice(notice, key)
+            for skipped in examination.skipped:
+                self.notice(str(skipped), key=f"{skipped.path} {skipped.reason[:60]}")
+            self._log.alerts(self._policy.keep(examination.alerts))
+            if examination.names:
+                self._record_check(examination)
+        if examination.names:
+            self.schedule.checked(examination.step)
+        return self._policy.respond(examination.alerts)
+
+    def _record_check(self, examination: Examination) -> None:
+        self._history.checks += 1
+        self._checked_steps += bool(examination.verdicts)
+        self._coverage_sum += examination.coverage
+        totals = {"coverage": examination.coverage, "overhead": self.schedule.overhead}
+        self._log.check(examination.step, examination.verdicts, totals)
+
+    def notice(self, text: str, key: str | None = None) -> None:
+        if (key or text) not in self._said and len(self.notices) < MOST_NOTICES:
+            self._said.add(key or text)
+            self.notices.append(Notice(text))
+            logger.warning("gradwatch: %s", text)
+
+    @contextmanager
+    def guard(self, doing: str, account: str = "sentinel") -> Iterator[None]:
+        """Encloses all of gradwatch's work inside training: times it, and keeps its failures out of the run."""
+        try:
+            with self.schedule.timing(account):
+                yield
+        except GradientError:
+            raise
+        except Exception as error:
+            self.notice(f"{doing} failed with {describe_error(error)}. Training goes on without it.", key=doing)
+
+    def close(self) -> None:
+        if self._last_step is not None:
+            self._log.scalars(self._last_step, {"overhead": self.schedule.overhead})
+        self._log.close()
+        print(self.summary(), file=sys.stderr)
+
+    def summary(self) -> str:
+        alerts = self._policy.count
+        parts = [
+            f"{self._checked_steps} of {self._steps} steps checked",
+            f"coverage {self._coverage_sum / max(self._history.checks, 1):.0%}",
+            f"{alerts} alert{'s' * (alerts != 1)}",
+            f"overhead {percent(self.schedule.overhead)} ({self.schedule.own_seconds:.1f} s)",
+        ]
+        if self._overflows:
+            parts.append(f"{self._overflows} loss-scale overflow{'s' * (self._overflows != 1)}")
+        return f"gradwatch: {', '.join(parts)}; logs in {self.directory}"

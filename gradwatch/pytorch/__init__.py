@@ -1,0 +1,1 @@
+"""The PyTorch backend: records a step, replays it and finds the operator at fault."""

@@ -1,0 +1,297 @@
+"""Decides whether a gap between two gradients is a fault or rounding. docs/verdict.md gives the reasons."""
+
+import math
+import statistics
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from gradwatch.gap import Gap, Gradients, Vector, difference, norm, ratio
+from gradwatch.records import BLIND_NOISE, Comparison, Kind
+
+FLOAT32_UNIT = 2.0**-24
+FLOOR = 0.01  # a smaller error changes training less than the choice of batch does
+FLOOR_16_BIT = 0.025  # a healthy bfloat16 ResNet-50 has a median error of 1.1%
+PRECISION_LOSS_LIMIT = 0.5  # healthy trained models reach 48% in 16 bits
+STEADY = 3  # a fault's mean error over its spread between re-rolls
+TRANSIENT = 10  # a one-off fault's error over that of the re-rolls
+MOST_ROLLS = 12  # pure noise in a single number passes STEADY once in two million at this count
+UNDERFLOW = 1e-30  # float32 starts to lose digits here, so float64 proves nothing
+REMEMBERED_CHECKS = 20  # an explanation may hide a small fault, so it is renewed
+
+
+class Trial(Protocol):
+    """One step's gradients on training's path and on another, with the means to compute both again.
+
+    Any method may raise; the comparison is then reported as skipped.
+    """
+
+    @property
+    def path(self) -> str: ...
+
+    @property
+    def unit(self) -> float:
+        """The rounding unit of the coarsest precision that the observed gradients were computed in."""
+
+    @property
+    def observed(self) -> Gradients: ...
+
+    @property
+    def reference(self) -> Gradients: ...
+
+    def repeat(self) -> Gradients:
+        """The observed gradients, computed again on the same path."""
+
+    def reroll(self, roll: int) -> tuple[Gradients, Gradients]:
+        """A repeat and its reference, with the same draws but weights moved by up to `jitter(unit)`."""
+
+    def widened(self) -> "Trial | None":
+        """For a 16-bit trial, the same one in float32."""
+
+    def blurred(self) -> Gradients | None:
+        """The reference, with the outputs of saturating functions (softmax, tanh) off by one rounding unit."""
+
+
+def jitter(unit: float) -> float:
+    """The relative change of weights that re-rolls rounding. Long float32 sums absorb a single unit."""
+    return max(2 * unit, 2.0**-16)
+
+
+def floor(unit: float) -> float:
+    return FLOOR_16_BIT if unit > FLOAT32_UNIT else FLOOR
+
+
+@dataclass(frozen=True)
+class Verdict:
+    parameter: str
+    path: str
+    gap: Gap
+    noise: float
+    allowance: float
+    kind: Kind | None = None
+    """Set for a fault."""
+    persistent: bool | None = None
+    precision_loss: bool = False
+
+    @property
+    def blind(self) -> bool:
+        return self.kind is None and self.noise > BLIND_NOISE
+
+    @property
+    def comparison(self) -> Comparison:
+        gap = self.gap
+        excess = math.inf if self.kind == "nonfinite" else 0.0 if self.blind else ratio(gap.error, self.allowance)
+        return Comparison(self.parameter, self.path, gap.error, gap.cosine, gap.scale, self.noise, excess)
+
+    def as_fault(self, noise: float, kind: Kind | None = None, persistent: bool = True) -> "Verdict":
+        allowance = min(max(self.allowance, STEADY * noise), self.gap.error / 1.01)
+        return replace(self, noise=noise, allowance=allowance, kind=kind or self.gap.kind, persistent=persistent)
+
+    def as_rounding(self, precision_loss: bool = False) -> "Verdict":
+        error = self.gap.error
+        return replace(self, noise=error, allowance=STEADY * error, precision_loss=precision_loss)
+
+
+@dataclass
+class _Explanation:
+    error: float
+    share: float
+    """The distance over the norm of all gradients: what stays put when a true gradient is near zero."""
+    precision_loss: bool
+    uses: int = 0
+
+
+class Explained:
+    """Remembers noisy gradients, so that a steadily noisy model does not pay for confirmation at every check."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, str], _Explanation] = {}
+
+    def remember(self, verdict: Verdict, total: float) -> None:
+        share = ratio(verdict.gap.distance, total)
+        self._known[verdict.path, verdict.parameter] = _Explanation(verdict.gap.error, share, verdict.precision_loss)
+
+    def recall(self, verdict: Verdict, total: float) -> Verdict | None:
+        known = self._known.get((verdict.path, verdict.parameter))
+        if known is None or known.uses >= REMEMBERED_CHECKS:
+            return None
+        known.uses += 1
+        if known.error > BLIND_NOISE:
+            familiar = ratio(verdict.gap.distance, total) <= STEADY * known.share
+        else:
+            familiar = verdict.gap.error <= 1.5 * known.error
+        return verdict.as_rounding(known.precision_loss) if familiar else None
+
+
+def judge(trial: Trial, names: Collection[str], explained: Explained) -> list[Verdict]:
+    """A verdict for each name that has a gradient on either side, unless only its reference is not finite."""
+    verdicts = {verdict.parameter: verdict for verdict in _measure(trial, names)}
+    total = math.hypot(*(v.gap.reference_norm for v in verdicts.values() if math.isfinite(v.gap.reference_norm)))
+    suspects = []
+    for name, verdict in verdicts.items():
+        if verdict.kind == "nonfinite":
+            verdicts[name] = replace(verdict, persistent=not math.isfinite(norm(trial.repeat().get(name))))
+        elif verdict.gap.error > verdict.allowance:
+            if _is_negligible(verdict.gap, total, trial.unit):
+                verdicts[name] = verdict.as_rounding()
+            elif recalled := explained.recall(verdict, total):
+                verdicts[name] = recalled
+            else:
+                suspects.append(verdict)
+    for verdict in _confirm(trial, suspects):
+        verdicts[verdict.parameter] = verdict
+        if verdict.kind is None:
+            explained.remember(verdict, total)
+    return list(verdicts.values())
+
+
+def _measure(trial: Trial, names: Collection[str]) -> Iterator[Verdict]:
+    for name in names:
+        observed, reference = trial.observed.get(name), trial.reference.get(name)
+        if observed is None and reference is None:
+            continue
+        gap = Gap.between(observed, reference)
+        if not math.isfinite(gap.norm):
+            yield Verdict(name, trial.path, gap, 0.0, floor(trial.unit), "nonfinite")
+        elif math.isfinite(gap.reference_norm):
+            yield Verdict(name, trial.path, gap, gap.error, floor(trial.unit))
+
+
+def _is_negligible(gap: Gap, total: float, unit: float) -> bool:
+    """A gradient that underflows, or is zero in truth (a bias before BatchNorm) and holds only rounding."""
+    if gap.distance < UNDERFLOW and unit >= FLOAT32_UNIT:
+        return True
+    return gap.reference_norm < 1e-6 * gap.norm and gap.norm < min(100 * max(unit, FLOAT32_UNIT), 0.01) * total
+
+
+def _confirm(trial: Trial, suspects: list[Verdict]) -> Iterator[Verdict]:
+    if not suspects:
+        return
+    repeat = trial.repeat()
+    repeated: list[Verdict] = []
+    strays: list[Verdict] = []
+    for verdict in suspects:
+        drift = norm(difference(trial.observed.get(verdict.parameter), repeat.get(verdict.parameter)))
+        (repeated if drift <= verdict.gap.distance / 2 else strays).append(verdict)
+    for verdict in _confirm_transient(trial, strays):
+        if verdict.kind:
+            yield verdict
+        else:  # a fault that gives a new wrong value every time may still be a steady one on average
+            repeated.append(verdict)
+    yield from _confirm_16_bit(trial, repeated) if trial.unit > FLOAT32_UNIT else _confirm_steady(trial, repeated)
+
+
+def _confirm_transient(trial: Trial, suspects: list[Verdict]) -> Iterator[Verdict]:
+    distances: dict[str, list[float]] = {verdict.parameter: [] for verdict in suspects}
+    for roll in range(1, MOST_ROLLS + 1):
+        if not suspects:
+            return
+        observed, reference = trial.reroll(roll)
+        undecided = []
+        for verdict in suspects:
+            name, gap = verdict.parameter, verdict.gap
+            distances[name].append(norm(difference(observed.get(name), reference.get(name))))
+            usual = statistics.median_high(distances[name])  # a flaky kernel also hits some re-rolls
+            needed = TRANSIENT if roll == MOST_ROLLS else TRANSIENT**3
+            if roll >= 3 and gap.distance > needed * usual:
+                yield verdict.as_fault(ratio(usual, gap.reference_norm), persistent=False)
+            elif roll == MOST_ROLLS or (roll >= 3 and gap.distance < STEADY * min(distances[name])):
+                yield verdict
+            else:
+                undecided.append(verdict)
+        suspects = undecided
+
+
+def _confirm_16_bit(trial: Trial, suspects: list[Verdict]) -> Iterator[Verdict]:
+    wide = trial.widened() if suspects else None
+    in_float32 = {v.parameter: v for v in judge(wide, [v.parameter for v in suspects], Explained())} if wide else {}
+    large = []
+    for verdict in suspects:
+        other = in_float32.get(verdict.parameter)
+        if other and other.kind and other.kind != "nonfinite":
+            yield verdict.as_fault(other.noise, other.kind)
+        elif other and other.blind:
+            yield verdict.as_rounding()
+        elif verdict.gap.error > PRECISION_LOSS_LIMIT:
+            large.append(verdict)
+        else:
+            yield verdict.as_rounding(precision_loss=True)
+    for verdict in _confirm_steady(trial, large, PRECISION_LOSS_LIMIT):
+        yield verdict if verdict.kind else verdict.as_rounding(precision_loss=True)
+
+
+def _confirm_steady(trial: Trial, suspects: list[Verdict], least: float = FLOOR) -> Iterator[Verdict]:
+    """Rounding error changes with every re-roll; a fault stays put."""
+    rolls = {verdict.parameter: _Rolls() for verdict in suspects}
+    steady = []
+    for roll in range(MOST_ROLLS):
+        if not suspects:
+            break
+        observed, reference = trial.reroll(roll) if roll else (trial.repeat(), trial.reference)
+        undecided = []
+        for verdict in suspects:
+            seen = rolls[verdict.parameter]
+            seen.add(observed.get(verdict.parameter), reference.get(verdict.parameter))
+            decision = seen.decide(least)
+            if decision is None:
+                undecided.append(verdict)
+            elif decision:
+                steady.append(verdict)
+            else:
+                yield verdict.as_rounding()
+        suspects = undecided
+    blurred = trial.blurred() if steady else None
+    for verdict in steady:
+        name, gap = verdict.parameter, verdict.gap
+        blur = norm(difference(blurred.get(name), trial.reference.get(name))) if blurred else 0.0
+        if gap.distance < STEADY * blur:
+            yield verdict.as_rounding()
+        else:
+            yield verdict.as_fault(max(ratio(blur, gap.reference_norm), rolls[name].noise))
+
+
+@dataclass
+class _Rolls:
+    """One parameter's errors under re-rolled rounding."""
+
+    gaps: list[Gap] = field(default_factory=list)
+    summed: Vector | None = None
+
+    def add(self, observed: Vector | None, reference: Vector | None) -> None:
+        self.gaps.append(Gap.between(observed, reference))
+        if (error := difference(observed, reference)) is not None:
+            self.summed = error if self.summed is None else self.summed + error
+
+    def decide(self, least: float) -> bool | None:
+        """True for a fault, False for rounding, None while more rolls are needed."""
+        count, steadiness = len(self.gaps), self._steadiness
+        if count < 3:
+            return None
+        if not (steadiness > STEADY / 2 and statistics.median(gap.error for gap in self.gaps) > least):
+            return False
+        if count == MOST_ROLLS:
+            return steadiness > STEADY
+        obvious = 10 if self.summed is not None and len(self.summed) >= 32 else 100  # few numbers agree by chance
+        return True if count >= 4 and steadiness > obvious else None
+
+    @property
+    def noise(self) -> float:
+        error = statistics.median(gap.error for gap in self.gaps)
+        return ratio(error, self._steadiness) if math.isfinite(error) else 0.0
+
+    @property
+    def _steadiness(self) -> float:
+        """The mean error over its spread, or the same for the factor of a cleanly flipped or scaled gradient.
+
+        In a deep 16-bit model the jitter turns the gradient itself, and with it the error; the factor stays.
+        """
+        count = len(self.gaps)
+        if count < 2 or not all(math.isfinite(gap.distance) for gap in self.gaps):
+            return 0.0
+        mean = norm(self.summed) / count
+        variance = (sum(gap.distance**2 for gap in self.gaps) - count * mean**2) / (count - 1)
+        steadiness = ratio(mean, math.sqrt(max(variance, 0.0)))
+        if {gap.kind for gap in self.gaps} in ({"zero"}, {"sign_flip"}, {"scale"}):
+            offsets = [math.copysign(gap.scale, gap.cosine) - 1 for gap in self.gaps]
+            steadiness = max(steadiness, ratio(abs(statistics.fmean(offsets)), statistics.stdev(offsets)))
+        return steadiness

@@ -1,0 +1,1 @@
+"""Callbacks that translate a trainer's hooks for gradwatch. Import the one for your trainer."""
