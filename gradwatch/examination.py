@@ -55,13 +55,17 @@ class Examination:
         """The faults among `verdicts` that have no cause yet."""
         return [verdict for verdict in verdicts if verdict.kind and verdict.parameter not in self._accounted]
 
-    def judge(self, trial: Trial) -> list[Verdict]:
-        """Compares every parameter, and returns the new faults. Pass them on to `blame`."""
-        verdicts = judge(trial, self.names, self._history.explained)
+    def judge(self, trial: Trial, names: Sequence[str] | None = None, covers: bool = True) -> list[Verdict]:
+        """Compares the parameters, and returns the new faults. Pass them on to `blame`.
+
+        A reference that shares most of training's faults is worth running, but never `covers` a parameter.
+        """
+        names = self.names if names is None else names
+        verdicts = judge(trial, names, self._history.explained)
         self.verdicts += verdicts
-        self._covered.update(verdict.parameter for verdict in verdicts if not verdict.blind)
-        unjudged = set(self.names).difference(verdict.parameter for verdict in verdicts)
-        broken = tuple(n for n in self.names if n in unjudged and not math.isfinite(norm(trial.reference.get(n))))
+        self._covered.update(verdict.parameter for verdict in verdicts if covers and not verdict.blind)
+        unjudged = set(names).difference(verdict.parameter for verdict in verdicts)
+        broken = tuple(n for n in names if n in unjudged and not math.isfinite(norm(trial.reference.get(n))))
         self._without_gradient |= unjudged.difference(broken)
         if broken:
             self.skip("that path gave NaN or Inf where training did not", trial.path, broken)

@@ -42,6 +42,7 @@ class Monitor:
         self._history = History(bundles=Bundles(self.directory) if options.repro_bundles else None)
         self._steps = self._checked_steps = self._overflows = 0
         self._last_step: int | None = None
+        self._last_checked: int | None = None
         self._coverage_sum = 0.0
 
     @property
@@ -79,7 +80,8 @@ class Monitor:
 
     def _record_check(self, examination: Examination) -> None:
         self._history.checks += 1
-        self._checked_steps += bool(examination.verdicts)
+        if examination.verdicts and examination.step != self._last_checked:  # once, however many optimizers
+            self._checked_steps, self._last_checked = self._checked_steps + 1, examination.step
         self._coverage_sum += examination.coverage
         totals = {"coverage": examination.coverage, "overhead": self.schedule.overhead}
         self._log.check(examination.step, examination.verdicts, totals)

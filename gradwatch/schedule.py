@@ -32,8 +32,9 @@ class Schedule:
         return self._owed
 
     def checked(self, step: int) -> None:
+        earlier_optimizers = 0.0 if self._owed else self._last_cost
         self._owed = False
-        self._last_cost = self._spent["check"] - self._spent_at_last_check
+        self._last_cost = earlier_optimizers + self._spent["check"] - self._spent_at_last_check
         self._spent_at_last_check = self._spent["check"]
         self._next_early_step = step + max(1, step - self._first_step)
 

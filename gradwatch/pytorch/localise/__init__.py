@@ -1,0 +1,1 @@
+"""Finds the operator behind wrong gradients. Nothing here runs during a healthy check."""

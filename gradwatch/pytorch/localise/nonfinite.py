@@ -1,0 +1,79 @@
+"""A gradient is NaN or infinite: did that come with the batch, or arise in the forward or the backward pass?"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from gradwatch.causes import Cause
+from gradwatch.pytorch.calls import Call
+from gradwatch.pytorch.intercept import is_plain
+from gradwatch.pytorch.localise import bundle
+from gradwatch.pytorch.localise.capture import Capturing, Sighting
+from gradwatch.pytorch.localise.search import Blame, Scene, cause_at, cures
+from gradwatch.pytorch.reach import Reach
+from gradwatch.pytorch.recorder import Forward
+from gradwatch.pytorch.replay import Run, Setup
+from gradwatch.pytorch.subject import loss_gap
+from gradwatch.pytorch.trials import Subject
+from gradwatch.verdict import Verdict
+
+
+def finite(tensors: Iterable[Tensor]) -> bool:
+    return all(bool(tensor.to_dense().isfinite().all()) for tensor in tensors)
+
+
+def search(scene: Scene, faults: Sequence[Verdict]) -> Iterator[Blame]:
+    capturing, run = scene.capture()
+    if _recurs(faults, run.gradients):
+        yield _marked(faults, run.gradients), _origin(scene, capturing, run)
+        return
+    repeat = scene.step.run(Setup()) if scene.compiled else run
+    if _recurs(faults, repeat.gradients):
+        detail = "it arose in compiled code, and goes away on the eager path"
+        yield _marked(faults, repeat.gradients), scene.compiler(capturing, run, faults, detail)
+    elif not finite(scene.step.losses):
+        yield faults, Cause(details=("it arose in the forward pass, but not in a replay of it",))
+    elif not loss_gap(repeat.losses, scene.step.losses):
+        detail = "the loss is finite, so it arose in the backward pass or after it"
+        yield [replace(fault, persistent=False) for fault in faults], Cause(details=(detail,))
+
+
+def _recurs(faults: Sequence[Verdict], gradients: Mapping[str, Tensor]) -> bool:
+    return not finite(gradients[fault.parameter] for fault in faults if fault.parameter in gradients)
+
+
+def _marked(faults: Sequence[Verdict], gradients: Mapping[str, Tensor]) -> list[Verdict]:
+    """Clipping by norm spreads a NaN to every gradient; a replay shows which had one of their own."""
+    return [replace(fault, persistent=_recurs([fault], gradients) or None) for fault in faults]
+
+
+def _origin(scene: Scene, capturing: Capturing, run: Run) -> Cause:
+    spoilers = (c for c in capturing.backwards() if finite(c.incoming.values()) and not finite(c.outgoing.values()))
+    at: Call | Sighting | None = next(spoilers, None) or capturing.hook
+    brought = [tensor for entry in scene.step.entries for tensor in _batch_tensors(entry.forward)]
+    made = capturing.first_nan or capturing.first_infinity
+    if any(tensor.isnan().any() for tensor in brought) or (
+        not finite(run.losses) and any(tensor.isposinf().any() for tensor in brought if tensor.is_floating_point())
+    ):
+        origin = "it came with the batch"
+        at = next((call for call in capturing.calls.values() if not finite(call.inputs)), at)
+    elif finite(run.losses):
+        origin = "it arose in the backward pass; the loss is finite"
+    elif made:
+        origin = "it arose in the forward pass, so the loss is not finite either"
+        at = next((call for call in capturing.calls.values() if (call.name, call.site) == (made.name, made.site)), made)
+    else:
+        origin = "the forward pass began with a NaN or an infinity in the model's state or inputs"
+    if at is None:
+        return Cause(details=(origin,))
+    if isinstance(at, Sighting):
+        return cause_at(at, [origin])
+    helps = at.incoming and finite([*at.incoming.values(), *at.inputs])
+    details = cures(Subject(at), lambda gradients: finite(gradients.values())) if helps else []
+    return cause_at(at, [origin, *details], bundle.of_call(at, "nonfinite", {}))
+
+
+def _batch_tensors(forward: Forward) -> list[Tensor]:
+    found = [value for value, _ in Reach([forward.batch]).values.values() if isinstance(value, Tensor)]
+    return [forward.snapshot.saved(tensor) for tensor in found if is_plain(tensor)]
