@@ -1,0 +1,18 @@
+import importlib.util
+
+import pytest
+
+if importlib.util.find_spec("mxnet") is None:
+    collect_ignore_glob = ["test_*.py"]
+
+
+@pytest.fixture(autouse=True)
+def _own_directory_and_seed(tmp_path, monkeypatch):
+    import mxnet as mx
+    import numpy as np
+
+    monkeypatch.chdir(tmp_path)
+    mx.random.seed(11)
+    np.random.seed(11)
+    yield
+    mx.nd.waitall()  # no error may be left pending
