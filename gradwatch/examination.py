@@ -26,6 +26,18 @@ class History:
     bundles: Bundles | None = None
 
 
+@dataclass(frozen=True)
+class Findings:
+    """What an examination leaves. In a distributed run it travels between ranks."""
+
+    step: int
+    coverage: float | None
+    """None if no check was planned, and the sentinel's finding is all there is."""
+    verdicts: list[Verdict]
+    alerts: list[Alert]
+    notices: dict[str, str]
+
+
 class Examination:
     def __init__(
         self, options: Options, history: History, step: int, names: Sequence[str], rank: int | None = None
@@ -115,6 +127,10 @@ class Examination:
             details = fault.kind, self.step, fault.parameter, fault.path, message(fault)
             self.alerts.append(Alert(*details, *place, self._rank or 0, fault.persistent))
 
+    def dismiss(self, faults: Sequence[Verdict]) -> None:
+        """For faults that another alert already stands for."""
+        self._accounted.update(fault.parameter for fault in faults)
+
     def notice(self, text: str, key: str | None = None) -> None:
         """Notices with the same key, by default their text, are said once in a run."""
         self.notices.setdefault(key or text, Notice(text))
@@ -137,6 +153,11 @@ class Examination:
         """The share of gradients that were compared sharply enough to show a flipped sign."""
         wanted = set(self.names) - (self._without_gradient - self._covered)
         return len(self._covered) / len(wanted) if wanted else 0.0
+
+    def findings(self) -> Findings:
+        skips = {f"{each.path} {each.reason[:30]}": str(each) for each in self.skipped}
+        coverage = self.coverage if self.names else None
+        return Findings(self.step, coverage, self.verdicts, self.alerts, {**self.notices, **skips})
 
     def report(self) -> Report:
         comparisons = [verdict.comparison for verdict in self.verdicts]

@@ -2,14 +2,16 @@
 
 import math
 import os
+import statistics
 import sys
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from gradwatch.causes import describe_error, percent
-from gradwatch.examination import Examination, History
+from gradwatch.examination import Examination, Findings, History
 from gradwatch.options import Options
 from gradwatch.outputs.bundles import Bundles
 from gradwatch.outputs.run_log import RunLog
@@ -18,6 +20,7 @@ from gradwatch.records import Alert, GradientError, Notice
 from gradwatch.schedule import Schedule
 
 MOST_NOTICES = 100
+STATE_VERSION = 1
 
 
 def new_run_directory(root: str | os.PathLike[str] = ".") -> Path:
@@ -25,7 +28,10 @@ def new_run_directory(root: str | os.PathLike[str] = ".") -> Path:
 
 
 class Monitor:
-    """A backend calls `due` as a step begins, then `record_norm` and `conclude` before its update."""
+    """A backend calls `due` as a step begins, then `record_norm` and `conclude` before its update.
+
+    In a distributed run every rank has one, and only rank 0 writes and speaks.
+    """
 
     def __init__(
         self, options: Options, default_log_dir: str | os.PathLike[str] | None = None, rank: int | None = None
@@ -34,16 +40,18 @@ class Monitor:
         self.schedule = Schedule(options)
         self.notices: list[Notice] = []
         self._said: set[str] = set()
-        self._policy = Policy(options, self.notice)
+        self._policy = Policy(options, self.notice, speaks=not rank)
         directory = Path(options.log_dir or default_log_dir or new_run_directory()).expanduser().absolute()
         # A second event file beside the trainer's own would make a live TensorBoard abandon the first.
         self.directory = directory / "gradwatch"
-        self._log = RunLog(self.directory, self.notice)
-        self._history = History(bundles=Bundles(self.directory) if options.repro_bundles else None)
+        self._log = RunLog(self.directory, self.notice, writes=not rank)
+        self.history = History(bundles=Bundles(self.directory) if options.repro_bundles else None)
         self._steps = self._checked_steps = self._overflows = 0
         self._last_step: int | None = None
         self._last_checked: int | None = None
-        self._coverage_sum = 0.0
+        self._coverage_sum = self._coverage = 0.0
+        self.coverage_accumulates = False
+        """Whether each check's coverage already counts the earlier ones, as in a rotation of operators."""
 
     @property
     def alerts(self) -> list[Alert]:
@@ -54,7 +62,7 @@ class Monitor:
 
     def examination(self, step: int, names: Sequence[str] = ()) -> Examination:
         """Without `names`, it only explains what the sentinel found, and does not count as a check."""
-        return Examination(self.options, self._history, step, names, self.rank)
+        return Examination(self.options, self.history, step, names, self.rank)
 
     def record_norm(self, step: int, norm: float, nonfinite: int = 0, overflow: bool = False) -> None:
         """The sentinel's reading. `overflow` marks an update that the loss scaler skips."""
@@ -66,31 +74,67 @@ class Monitor:
 
     def conclude(self, examination: Examination) -> Action:
         """Writes and says what was found. Raises GradientError when `on_alert` asks for it."""
-        with self.guard("writing a check's results", "check"):
-            for key, notice in examination.notices.items():
-                self.notice(notice, key)
-            for skipped in examination.skipped:
-                self.notice(str(skipped), key=f"{skipped.path} {skipped.reason[:60]}")
-            self._log.alerts(self._policy.keep(examination.alerts))
-            if examination.names:
-                self._record_check(examination)
         if examination.names:
             self.schedule.checked(examination.step)
-        return self._policy.respond(examination.alerts)
+        return self.settle([examination.findings()])
 
-    def _record_check(self, examination: Examination) -> None:
-        self._history.checks += 1
-        if examination.verdicts and examination.step != self._last_checked:  # once, however many optimizers
-            self._checked_steps, self._last_checked = self._checked_steps + 1, examination.step
-        self._coverage_sum += examination.coverage
-        totals = {"coverage": examination.coverage, "overhead": self.schedule.overhead}
-        self._log.check(examination.step, examination.verdicts, totals)
+    def settle(self, findings: Sequence[Findings]) -> Action:
+        """The same for findings of several ranks or steps. The caller keeps the schedule."""
+        alerts = [alert for each in findings for alert in each.alerts]
+        with self.guard("writing a check's results", "check"):
+            for step in sorted({each.step for each in findings}):
+                self._record(step, [each for each in findings if each.step == step])
+        return self._policy.respond(alerts)
+
+    def _record(self, step: int, findings: Sequence[Findings]) -> None:
+        for each in findings:
+            for key, notice in each.notices.items():
+                self.notice(notice, key)
+        self._log.alerts(self._policy.keep([alert for each in findings for alert in each.alerts]))
+        if not (coverages := [each.coverage for each in findings if each.coverage is not None]):
+            return
+        verdicts, coverage = [verdict for each in findings for verdict in each.verdicts], statistics.fmean(coverages)
+        self.history.checks += 1
+        if verdicts and step != self._last_checked:  # once, however many optimizers
+            self._checked_steps, self._last_checked = self._checked_steps + 1, step
+        self._coverage_sum += coverage
+        self._coverage = coverage if self.coverage_accumulates else self._coverage_sum / self.history.checks
+        self._log.check(step, verdicts, {"coverage": coverage, "overhead": self.schedule.overhead})
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values only, so that a checkpoint loads without gradwatch. docs/formats.md describes them."""
+        return {
+            "version": STATE_VERSION,
+            "steps": self._steps,
+            "checked_steps": self._checked_steps,
+            "checks": self.history.checks,
+            "coverage_sum": self._coverage_sum,
+            "overflows": self._overflows,
+            "seconds": self.schedule.state_dict(),
+            "alert_count": self._policy.count,
+            "alerts": [dict(vars(alert)) for alert in self.alerts],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A state that cannot be read costs the history, never the resume."""
+        with self.guard("restoring gradwatch's state from the checkpoint"):
+            if state["version"] != STATE_VERSION:
+                raise ValueError(f"it has format version {state['version']}; upgrade gradwatch to read it")
+            self._policy.restore([Alert(**alert) for alert in state["alerts"]], state["alert_count"])
+            self.schedule.load_state_dict(state["seconds"])
+            self._steps, self._checked_steps, self._overflows = (
+                state["steps"],
+                state["checked_steps"],
+                state["overflows"],
+            )
+            self.history.checks, self._coverage_sum = state["checks"], state["coverage_sum"]
 
     def notice(self, text: str, key: str | None = None) -> None:
         if (key or text) not in self._said and len(self.notices) < MOST_NOTICES:
             self._said.add(key or text)
             self.notices.append(Notice(text))
-            logger.warning("gradwatch: %s", text)
+            if not self.rank:
+                logger.warning("gradwatch: %s", text)
 
     @contextmanager
     def guard(self, doing: str, account: str = "sentinel") -> Iterator[None]:
@@ -107,13 +151,14 @@ class Monitor:
         if self._last_step is not None:
             self._log.scalars(self._last_step, {"overhead": self.schedule.overhead})
         self._log.close()
-        print(self.summary(), file=sys.stderr)
+        if not self.rank:
+            print(self.summary(), file=sys.stderr)
 
     def summary(self) -> str:
         alerts = self._policy.count
         parts = [
             f"{self._checked_steps} of {self._steps} steps checked",
-            f"coverage {self._coverage_sum / max(self._history.checks, 1):.0%}",
+            f"coverage {self._coverage:.0%}",
             f"{alerts} alert{'s' * (alerts != 1)}",
             f"overhead {percent(self.schedule.overhead)} ({self.schedule.own_seconds:.1f} s)",
         ]

@@ -10,6 +10,7 @@ from typing import Any
 from gradwatch.records import KINDS, Alert, Kind, list_names
 
 PATHS = ("float64", "cpu", "native", "eager", "unfused", "accumulation", "finite_difference", "reference")
+SCOPES = ("auto", "step", "operators")
 ACTIONS = ("warn", "raise", "skip", "stop")
 
 Response = str | Callable[[Alert], object]
@@ -24,6 +25,7 @@ class Options:
     budget: float = 0.01
     params: str | Sequence[str] | Callable[[str], bool] | None = None
     paths: str | Sequence[str] = "auto"
+    scope: str = "auto"
     reference: LossFunction | None = None
     on_alert: Response | Mapping[str, Response] = "warn"
     log_dir: str | os.PathLike[str] | None = None
@@ -47,6 +49,7 @@ class Options:
         _require_globs("ignore", self.ignore)
         if not (self.log_dir is None or isinstance(self.log_dir, str | os.PathLike)):
             raise TypeError(f"log_dir must be a path, not {self.log_dir!r}")
+        _require_choice("scope", self.scope, SCOPES)
         self._validate_paths()
         self._validate_responses()
 

@@ -25,10 +25,10 @@ class Action(enum.Enum):
 
 
 class Policy:
-    def __init__(self, options: Options, notice: Callable[[str], None]) -> None:
+    def __init__(self, options: Options, notice: Callable[[str], None], speaks: bool = True) -> None:
         self.alerts: list[Alert] = []
         self.count = 0
-        self._options, self._notice = options, notice
+        self._options, self._notice, self._speaks = options, notice, speaks
         self._occurrences: Counter[tuple[str, str, int]] = Counter()
         self._warned: set[object] = set()
 
@@ -45,6 +45,11 @@ class Policy:
         self.count += len(alerts)
         return kept
 
+    def restore(self, alerts: Sequence[Alert], count: int) -> None:
+        """A cause that outlives a resume is still said aloud once more: the old warning is in another log."""
+        self.alerts[:], self.count = alerts, count
+        self._occurrences = Counter((alert.parameter, alert.kind, alert.rank) for alert in alerts)
+
     def respond(self, alerts: Sequence[Alert]) -> Action:
         responses = [self._options.response(alert.kind) for alert in alerts]
         for alert, response in zip(alerts, responses, strict=True):
@@ -52,7 +57,8 @@ class Policy:
                 self._call(response, alert)
         if "raise" in responses:
             raise GradientError(alerts)
-        self._warn(alerts)
+        if self._speaks:
+            self._warn(alerts)
         return Action.STOP if "stop" in responses else Action.SKIP if "skip" in responses else Action.CONTINUE
 
     def _call(self, response: Callable[[Alert], object], alert: Alert) -> None:

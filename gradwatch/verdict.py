@@ -17,6 +17,7 @@ STEADY = 3  # a fault's mean error over its spread between re-rolls
 TRANSIENT = 10  # a one-off fault's error over that of the re-rolls
 MOST_ROLLS = 12  # pure noise in a single number passes STEADY once in two million at this count
 UNDERFLOW = 1e-30  # float32 starts to lose digits here, so float64 proves nothing
+SAMPLED_VALUES = 256
 REMEMBERED_CHECKS = 20  # an explanation may hide a small fault, so it is renewed
 
 
@@ -72,6 +73,8 @@ class Verdict:
     """Set for a fault."""
     persistent: bool | None = None
     precision_loss: bool = False
+    sample: tuple[list[float], list[float]] | None = None
+    """For a fault: some of the gradient's values, and the reference's in the same places."""
 
     @property
     def blind(self) -> bool:
@@ -142,7 +145,15 @@ def judge(trial: Trial, names: Collection[str], explained: Explained) -> list[Ve
         verdicts[verdict.parameter] = verdict
         if verdict.kind is None:
             explained.remember(verdict, total)
+        else:
+            verdicts[verdict.parameter] = replace(verdict, sample=_sample(trial, verdict.parameter))
     return list(verdicts.values())
+
+
+def _sample(trial: Trial, name: str) -> tuple[list[float], list[float]]:
+    sides = [trial.observed.get(name), trial.reference.get(name)]
+    observed, reference = ([] if side is None else side[:: len(side) // SAMPLED_VALUES | 1].tolist() for side in sides)
+    return observed or [0.0] * len(reference), reference or [0.0] * len(observed)
 
 
 def _measure(trial: Trial, names: Collection[str]) -> Iterator[Verdict]:

@@ -16,14 +16,14 @@ ALERTED_PARAMETERS = 16
 
 
 class RunLog:
-    def __init__(self, directory: Path, notice: Callable[[str, str], None]) -> None:
-        self._directory, self._notice = directory, notice
+    def __init__(self, directory: Path, notice: Callable[[str, str], None], writes: bool = True) -> None:
+        self._directory, self._notice, self._writes = directory, notice, writes
         self._events: EventFile | None = None
         self._readings = 0
         self._was_finite = True
         self._series: set[str] = set()
         with self._writing():
-            self._events = EventFile(directory)
+            self._events = EventFile(directory) if writes else None
 
     def sentinel(self, step: int, values: Mapping[str, float]) -> None:
         finite = not values["nonfinite"]
@@ -55,7 +55,7 @@ class RunLog:
                 self._series.add(verdict.parameter)
 
     def alerts(self, alerts: Sequence[Alert]) -> None:
-        if not alerts:
+        if not (alerts and self._writes):
             return
         with self._writing():
             alert_log.append(self._directory, alerts)

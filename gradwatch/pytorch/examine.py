@@ -16,8 +16,8 @@ from gradwatch.pytorch.objective import Objective
 from gradwatch.pytorch.recorder import Window
 from gradwatch.pytorch.replay import RecordedStep
 from gradwatch.pytorch.routes import ALL_DROPOUT, FLOAT64, TRAINING, Route
-from gradwatch.pytorch.subject import establish
-from gradwatch.pytorch.trials import Flat, Reference, ReplayTrial, Subject, in_float64
+from gradwatch.pytorch.subject import establish, loss_gap
+from gradwatch.pytorch.trials import Flat, Reference, ReplayTrial, Subject, in_float64, without_cast_cache
 from gradwatch.records import NotCheckable, list_names
 from gradwatch.verdict import FLOAT32_UNIT
 
@@ -29,11 +29,7 @@ def examine(examination: Examination, model: nn.Module, parameters: Mapping[str,
         if not window.entries:
             raise NotCheckable("no backward pass went through the watched loss. Return the loss that you optimize.")
         scene = Scene(RecordedStep(window.entries, parameters), model, window.compiled)
-        spoiled = [
-            n for n in examination.names if n in window.gradients and not nonfinite.finite([window.gradients[n]])
-        ]
-        faults = examination.unmeasured(spoiled)
-        blame(examination, faults, nonfinite.search(scene, faults))
+        nonfinite.explain(examination, scene, nonfinite.among(window.gradients, examination.names))
         if leftovers := [name for name in examination.names if name in window.leftovers]:
             examination.notice(
                 f"{list_names(leftovers)} already held a gradient when the step's first backward pass began. "
@@ -93,6 +89,15 @@ class Check:
             raise
         if self.scene.compiled and trial.unit > FLOAT32_UNIT:
             self._compiled_precision(trial)
+        if self.subject.tape.touches_weights and any(each.precision_loss for each in self.examination.verdicts):
+            self._stale_casts()
+
+    def _stale_casts(self) -> None:
+        """The float32 repeat casts no weights, so it also takes an outdated cast for precision loss."""
+        if loss_gap(without_cast_cache(self.subject).losses, self.subject.twin.losses):
+            strict = ReplayTrial("float64", self.subject, lambda s: without_cast_cache(s).gradients, FLOAT32_UNIT)
+            faults = self.examination.judge(strict)
+            blame(self.examination, faults, disagreement.search(self.scene, strict, in_float64, faults))
 
     def _compiled_precision(self, trial: ReplayTrial) -> None:
         """The float32 repeat runs eagerly, so it takes a compiler's fault for precision loss. Eager 16 bits tell."""
@@ -151,8 +156,8 @@ class Check:
             return in_float64(alike) if self.has_float64 else alike.twin.gradients
 
         faults = self.examination.judge(ReplayTrial("reference", subject, reference))
-        detail = "the step and reference= give different gradients; finite differences cannot say which was meant"
-        self.examination.blame(faults, Cause("reference=", details=(detail,)))
+        detail = "the step and reference= do not compute the same gradient"
+        self.examination.blame(faults, Cause(details=(detail,)))
 
 
 def _eager(subject: Subject) -> Mapping[str, Tensor]:

@@ -176,10 +176,13 @@ class Interceptor(TorchFunctionMode):
                 return route.convert(args[0].to(route.widen(_CASTS.get(name, args[0].dtype))))
             args, kwargs = self._converted(operation, args, kwargs)
         autocasts = route.dtype is not None and any(map(torch.is_autocast_enabled, DEVICE_TYPES))
-        if autocasts or (route.native and name in ATTENTION):
+        if autocasts or route.uncached or (route.native and name in ATTENTION):
             with ExitStack() as stack:  # per call, because the step may switch these on again itself
                 if autocasts:
                     stack.enter_context(autocast_off())
+                if route.uncached:
+                    stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+                    torch.set_autocast_cache_enabled(False)
                 if route.native and name in ATTENTION:
                     stack.enter_context(plain_attention())
                 result = function(*args, **kwargs)

@@ -156,3 +156,7 @@ def saves_through_hooks() -> bool:
 
 def is_nn_builtin(name: str, function: object) -> bool:
     return getattr(torch._C._nn, name, None) is function
+
+
+def torchscript_unoptimised() -> AbstractContextManager[object]:
+    return torch.jit._fuser.optimized_execution(False)

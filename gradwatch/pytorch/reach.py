@@ -88,6 +88,18 @@ class _Attributes(Holder):
             object.__setattr__(self.target, name, value)
 
 
+class _Scripted(Holder):
+    """A TorchScript module keeps its tensors on the C++ side."""
+
+    def read(self) -> Content:
+        found = dict([*self.target.named_parameters(recurse=False), *self.target.named_buffers(recurse=False)])
+        return list(found), list(found.values())
+
+    def write(self, content: Content) -> None:
+        for name, value in zip(*content, strict=True):
+            setattr(self.target, name, value)
+
+
 class _Global(Holder):
     def __init__(self, namespace: dict[str, Any], name: str) -> None:
         self._name = name
@@ -112,7 +124,6 @@ class Reach:
         self.values: dict[int, tuple[Any, bool]] = {}
         """Tensors, arrays and iterators by id, each with whether it is owned."""
         self.generators: list[Any] = []
-        self.modules: list[nn.Module] = []
         self.steppers: list[Optimizer | LRScheduler] = []
         self._seen: dict[object, tuple[Any, bool]] = {}
         self._queue = deque((root, 0) for root in roots)
@@ -166,7 +177,9 @@ class Reach:
         elif kind is types.CellType:
             self._hold(_Attributes(value, ["cell_contents"], owned=False), depth)
         elif issubclass(kind, nn.Module):
-            self.modules.append(value)
+            if issubclass(kind, torch.jit.ScriptModule):
+                self._hold(_Scripted(value, owned=True), 0)
+                self._follow(value.children(), 0)
             self._visit_instance(value, 0)
             return
         if _has_state(kind) and not any(isinstance(v, _SHARED_WITH_THREADS) for v in _attributes(value).values()):

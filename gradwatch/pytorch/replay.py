@@ -68,6 +68,7 @@ def quarantine(setup: Setup) -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         stack.enter_context(torch.compiler.set_stance("force_eager" if eager else "eager_on_recompile"))
+        stack.enter_context(private.torchscript_unoptimised())  # replays must not count as its warm-up
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(autocast_off())

@@ -25,6 +25,8 @@ class Route:
     cpu: bool = False
     muted: frozenset[str] = frozenset()
     """The functions whose dropout is turned off."""
+    uncached: bool = False
+    """Autocast casts a weight anew at each use."""
 
     def widen(self, dtype: torch.dtype) -> torch.dtype:
         if self.dtype is None or not (dtype.is_floating_point or dtype.is_complex):

@@ -17,7 +17,7 @@ from gradwatch.pytorch import private
 from gradwatch.pytorch.ambient import Modes, RandomStates, torch_generators
 from gradwatch.pytorch.examine import examine
 from gradwatch.pytorch.localise import nonfinite
-from gradwatch.pytorch.localise.search import Scene, blame
+from gradwatch.pytorch.localise.search import Scene
 from gradwatch.pytorch.recorder import Entry, Forward, Recorder, Step, loss_in
 from gradwatch.pytorch.replay import RecordedStep
 from gradwatch.pytorch.sentinel import Reading
@@ -138,28 +138,26 @@ class Session:
         examination = self.monitor.examination(step)
         with self.monitor.guard("checking a step", "check"):
             parameters = parameters_by_name(self.model)
-            if to_check:
-                examination = self._check(to_check, parameters) or examination
+            examination.names = self._names_to_check(to_check, parameters) if to_check else []
             if spoiled:
                 self._report(examination, spoiled, parameters, replayable=current and not self._unread, scaler=scaler)
+            if self.recorder and examination.names:
+                examine(examination, self.model, parameters, self.recorder.window)
         return self.monitor.conclude(examination)
 
-    def _check(self, optimizer: Optimizer, parameters: dict[str, nn.Parameter]) -> Examination | None:
+    def _names_to_check(self, optimizer: Optimizer, parameters: dict[str, nn.Parameter]) -> list[str]:
         assert self.recorder is not None and self.step is not None
         window, own = self.recorder.window, set(map(id, parameters_of(optimizer)))
-        chosen = self.monitor.options.select(parameters)
-        names = [name for name in chosen if parameters[name].requires_grad and id(parameters[name]) in own]
         if isinstance(window.failure, NotReady) or not (window.entries or window.failure or window.outside):
-            return None  # the check stays due
+            return []  # the check stays due
         self._examined.add(id(optimizer))
+        chosen = [name for name in self.monitor.options.select(parameters) if parameters[name].requires_grad]
+        names = [name for name in chosen if id(parameters[name]) in own]
         if not names:
             self.monitor.schedule.checked(self.step)
-            if not any(parameters[name].requires_grad for name in chosen):
-                self.monitor.notice("every parameter that params= selects is frozen, so only the sentinel runs.")
-            return None
-        examination = self.monitor.examination(self.step, names)
-        examine(examination, self.model, parameters, window)
-        return examination
+        if not chosen:
+            self.monitor.notice("every parameter that params= selects is frozen, so only the sentinel runs.")
+        return names
 
     def _report(
         self,
@@ -169,11 +167,10 @@ class Session:
         replayable: bool,
         scaler: torch.GradScaler | None,
     ) -> None:
-        names = {id(parameter): name for name, parameter in parameters.items()}
-        found = [names.get(id(each), f"a parameter of shape {tuple(each.shape)} outside the model") for each in spoiled]
-        if any(alert.kind == "nonfinite" for alert in examination.alerts):
-            return  # the check saw the gradients before clipping spread the NaN
-        faults = examination.unmeasured(found)
+        known = {id(parameter): name for name, parameter in parameters.items()}
+        names = [known.get(id(each), f"a parameter of shape {tuple(each.shape)} outside the model") for each in spoiled]
+        if self.recorder and replayable:  # it saw the gradients before clipping could spread the NaN
+            names = nonfinite.among(self.recorder.window.gradients, names) or names
         self._nonfinite_steps += 1
         details = [f"the loss scale has fallen to {scaler.get_scale():g}, and still they overflow"] if scaler else []
         if replayable and not nonfinite.finite(parameters.values()):
@@ -181,8 +178,8 @@ class Session:
         elif replayable and (self._nonfinite_steps <= 8 or self._nonfinite_steps.bit_count() == 1):
             with examination.attempt():
                 if scene := self._scene(parameters):
-                    blame(examination, faults, nonfinite.search(scene, faults), details)
-        examination.blame(faults, Cause(details=tuple(details)))
+                    nonfinite.explain(examination, scene, names, details)
+        examination.blame(examination.unmeasured(names), Cause(details=tuple(details)))
 
     def _scene(self, parameters: dict[str, nn.Parameter]) -> Scene | None:
         if self.recorder:

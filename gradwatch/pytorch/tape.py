@@ -40,6 +40,8 @@ class Tape:
         """Float arguments, which may come from `finfo` and so depend on the dtype."""
         self.draws = Draws()
         self.mixes_samples = False
+        self.touches_weights = False
+        """The step may write to a weight, which autocast's cache would not notice."""
         self.formats: set[tuple[torch.dtype, torch.device]] = set()
 
     def unit(self, tf32: bool) -> float:
@@ -89,6 +91,8 @@ class Recording(_Taping):
         self._copier = Copier()
 
     def _before(self, operation: Operation) -> None:
+        if (operation.name == "data" or operation.in_place) and operation.inputs:
+            self._tape.touches_weights |= isinstance(operation.inputs[0], torch.nn.Parameter)
         arguments: list[tuple[int | str, Any]] = [*enumerate(operation.args), *operation.kwargs.items()]
         if numbers := {place: value for place, value in arguments if type(value) is float}:
             self._tape.numbers[operation.key] = numbers
@@ -104,10 +108,10 @@ class Recording(_Taping):
 
 
 class Anchoring(_Taping):
-    def __init__(self, tape: Tape, unit: float, blur: float = 0.0) -> None:
+    def __init__(self, tape: Tape, unit: float, blur: float = 0.0, tolerance: float | None = None) -> None:
         super().__init__(tape, DrawMode(tape.draws, recording=False, blur=blur), always_on=bool(blur))
         # Beyond this, one operator's output is wrong, not rounded, and the gradients must be left to show it.
-        self._tolerance = 0.1 if unit > FLOAT32_UNIT else 0.003
+        self._tolerance = tolerance or (0.1 if unit > FLOAT32_UNIT else 0.003)
 
     def _before(self, operation: Operation) -> None:
         if numbers := self._tape.numbers.get(operation.key):
@@ -127,11 +131,15 @@ class Anchoring(_Taping):
         if recorded is None or recorded.shape != output.shape or not is_own(output, operation):
             return output
         if (output.is_floating_point() or output.is_complex()) and not self._agrees(output.detach(), recorded):
+            self.strayed(operation)
             return output
         if output.requires_grad and not (operation.in_place or operation.name in _FORGETFUL):
             output = output.clone()  # its own backward keeps the exact value
         output.data.copy_(recorded)
         return output
+
+    def strayed(self, operation: Operation) -> None:
+        """Called for an output that is too far from the recorded one."""
 
     def _agrees(self, output: Tensor, recorded: Tensor) -> bool:
         if output.numel() > SAMPLED_VALUES:

@@ -128,6 +128,10 @@ def in_float64(subject: Subject) -> Mapping[str, Tensor]:
     return subject.follow(FLOAT64)
 
 
+def without_cast_cache(subject: Subject) -> Run:
+    return replace(subject, route=replace(subject.route, uncached=True)).twin
+
+
 class ReplayTrial:
     """Implements `verdict.Trial`."""
 

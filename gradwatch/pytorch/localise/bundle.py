@@ -39,13 +39,15 @@ def of_call(call: Call, against: str, expected: Mapping[str, Tensor]) -> Writer:
     return write
 
 
-def of_compiled(step: RecordedStep) -> Writer:
+def of_step(step: RecordedStep, operation: str, against: str) -> Writer:
+    """For a fault that no single operator shows: the whole forward pass, written out."""
+
     def write(folder: Path) -> None:
         tracing = Tracing()
         step.part(-1).run(Setup(listener=tracing, backward=False))
-        body = [f"torch._functorch.config.activation_memory_budget = {tracing.memory_budget}"]
+        budget = ["from torch._functorch import config", f"config.activation_memory_budget = {tracing.memory_budget}"]
         data = {"inputs": tracing.inputs, "trainable": tracing.trainable, "incoming": {}}
-        _write(folder, "torch.compile", "eager", body * (tracing.memory_budget < 1) + tracing.body(), data)
+        _write(folder, operation, against, budget * (tracing.memory_budget < 1) + tracing.body(), data)
 
     return write
 

@@ -6,11 +6,12 @@ from dataclasses import replace
 from torch import Tensor
 
 from gradwatch.causes import Cause
+from gradwatch.examination import Examination
 from gradwatch.pytorch.calls import Call
 from gradwatch.pytorch.intercept import is_plain
 from gradwatch.pytorch.localise import bundle
 from gradwatch.pytorch.localise.capture import Capturing, Sighting
-from gradwatch.pytorch.localise.search import Blame, Scene, cause_at, cures
+from gradwatch.pytorch.localise.search import Blame, Scene, blame, cause_at, cures
 from gradwatch.pytorch.reach import Reach
 from gradwatch.pytorch.recorder import Forward
 from gradwatch.pytorch.replay import Run, Setup
@@ -23,15 +24,26 @@ def finite(tensors: Iterable[Tensor]) -> bool:
     return all(bool(tensor.to_dense().isfinite().all()) for tensor in tensors)
 
 
-def search(scene: Scene, faults: Sequence[Verdict]) -> Iterator[Blame]:
+def among(gradients: Mapping[str, Tensor], names: Iterable[str]) -> list[str]:
+    """The names whose gradients are not finite."""
+    suspects = (name for name in names if name in gradients and not gradients[name].sum().isfinite())  # a quick sieve
+    return [name for name in suspects if not finite([gradients[name]])]
+
+
+def explain(examination: Examination, scene: Scene, names: Sequence[str], details: Sequence[str] = ()) -> None:
+    faults = examination.unmeasured(names)
+    blame(examination, faults, _search(examination, scene, faults), details)
+
+
+def _search(examination: Examination, scene: Scene, faults: Sequence[Verdict]) -> Iterator[Blame]:
     capturing, run = scene.capture()
-    if _recurs(faults, run.gradients):
-        yield _marked(faults, run.gradients), _origin(scene, capturing, run)
-        return
-    repeat = scene.step.run(Setup()) if scene.compiled else run
-    if _recurs(faults, repeat.gradients):
-        detail = "it arose in compiled code, and goes away on the eager path"
-        yield _marked(faults, repeat.gradients), scene.compiler(capturing, run, faults, detail)
+    in_eager = _recurs(faults, run.gradients)
+    repeat = scene.step.run(Setup()) if scene.compiled and not in_eager else run
+    if own := _marked(faults, repeat.gradients):
+        # Clipping by norm spreads a NaN to every gradient; the replay shows which had one of their own.
+        examination.dismiss([fault for fault in faults if fault.parameter in repeat.gradients.keys() - _names(own)])
+        compiled = "it arose in compiled code, and goes away on the eager path"
+        yield own, _origin(scene, capturing, run) if in_eager else scene.compiler(capturing, run, own, compiled)
     elif not finite(scene.step.losses):
         yield faults, Cause(details=("it arose in the forward pass, but not in a replay of it",))
     elif not loss_gap(repeat.losses, scene.step.losses):
@@ -39,13 +51,16 @@ def search(scene: Scene, faults: Sequence[Verdict]) -> Iterator[Blame]:
         yield [replace(fault, persistent=False) for fault in faults], Cause(details=(detail,))
 
 
+def _names(faults: Sequence[Verdict]) -> set[str]:
+    return {fault.parameter for fault in faults}
+
+
 def _recurs(faults: Sequence[Verdict], gradients: Mapping[str, Tensor]) -> bool:
     return not finite(gradients[fault.parameter] for fault in faults if fault.parameter in gradients)
 
 
 def _marked(faults: Sequence[Verdict], gradients: Mapping[str, Tensor]) -> list[Verdict]:
-    """Clipping by norm spreads a NaN to every gradient; a replay shows which had one of their own."""
-    return [replace(fault, persistent=_recurs([fault], gradients) or None) for fault in faults]
+    return [replace(fault, persistent=True) for fault in faults if _recurs([fault], gradients)]
 
 
 def _origin(scene: Scene, capturing: Capturing, run: Run) -> Cause:

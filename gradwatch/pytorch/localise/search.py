@@ -71,7 +71,7 @@ class Scene:
         details = [detail]
         if capturing.hook:
             details.append(f"compiled code ignores {capturing.hook.name} if it was added after the first compiled call")
-        writer = bundle.of_late_hook if capturing.hook else bundle.of_compiled(self.step)
+        writer = bundle.of_late_hook if capturing.hook else bundle.of_step(self.step, "torch.compile", "eager")
         return Cause("torch.compile", site.module, site.location, tuple(details), write_bundle=writer)
 
 
