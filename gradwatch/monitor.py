@@ -5,17 +5,18 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from gradwatch.causes import describe_error, percent
+from gradwatch.causes import describe_error
 from gradwatch.examination import Examination, Findings, History
 from gradwatch.options import Options
 from gradwatch.outputs.bundles import Bundles
 from gradwatch.outputs.run_log import RunLog
-from gradwatch.policy import Action, Policy, logger
+from gradwatch.outputs.summary import Summary
+from gradwatch.policy import Action, KnownCauses, Policy, logger
 from gradwatch.records import Alert, GradientError, Notice
 from gradwatch.schedule import Schedule
 
@@ -34,8 +35,14 @@ class Monitor:
     """
 
     def __init__(
-        self, options: Options, default_log_dir: str | os.PathLike[str] | None = None, rank: int | None = None
+        self,
+        options: Options,
+        default_log_dir: str | os.PathLike[str] | None = None,
+        rank: int | None = None,
+        *,
+        mirror: Callable[[int, Mapping[str, float]], None] | None = None,
     ) -> None:
+        """`mirror` receives each check's step and scalars, with the sentinel's latest, for the trainer's loggers."""
         self.options, self.rank = options, rank
         self.schedule = Schedule(options)
         self.notices: list[Notice] = []
@@ -44,7 +51,6 @@ class Monitor:
         directory = Path(options.log_dir or default_log_dir or new_run_directory()).expanduser().absolute()
         # A second event file beside the trainer's own would make a live TensorBoard abandon the first.
         self.directory = directory / "gradwatch"
-        self._log = RunLog(self.directory, self.notice, writes=not rank)
         self.history = History(bundles=Bundles(self.directory) if options.repro_bundles else None)
         self._steps = self._checked_steps = self._overflows = 0
         self._last_step: int | None = None
@@ -52,10 +58,21 @@ class Monitor:
         self._coverage_sum = self._coverage = 0.0
         self.coverage_accumulates = False
         """Whether each check's coverage already counts the earlier ones, as in a rotation of operators."""
+        self._causes = KnownCauses()
+        self._closed = False
+        self._log: RunLog | None = None
+        if not rank:
+            charge = self.schedule.charge
+            self._log = RunLog(self.directory, self._summary, self.alerts, self.notice, charge, mirror, options.notify)
 
     @property
     def alerts(self) -> list[Alert]:
         return self._policy.alerts
+
+    def declare(self, parameters: Iterable[str]) -> None:
+        """Gives the heat map its rows in the model's order, with those that no check has reached yet."""
+        if self._log:
+            self._log.declare(parameters)
 
     def due(self, step: int, shapes: Hashable = None) -> bool:
         return self.schedule.due(step, shapes)
@@ -68,14 +85,16 @@ class Monitor:
         """The sentinel's reading. `overflow` marks an update that the loss scaler skips."""
         self._steps += step != self._last_step
         self._last_step = step
-        self._overflows += overflow
+        self._overflows += bool(overflow)
         scalars = {"grad_norm": norm} if math.isfinite(norm) else {}
-        self._log.sentinel(step, {**scalars, "nonfinite": nonfinite})
+        if self._log:
+            self._log.sentinel(step, {**scalars, "nonfinite": nonfinite})
 
     def conclude(self, examination: Examination) -> Action:
         """Writes and says what was found. Raises GradientError when `on_alert` asks for it."""
         if examination.names:
             self.schedule.checked(examination.step)
+            self.declare(examination.names)
         return self.settle([examination.findings()])
 
     def settle(self, findings: Sequence[Findings]) -> Action:
@@ -90,16 +109,24 @@ class Monitor:
         for each in findings:
             for key, notice in each.notices.items():
                 self.notice(notice, key)
-        self._log.alerts(self._policy.keep([alert for each in findings for alert in each.alerts]))
-        if not (coverages := [each.coverage for each in findings if each.coverage is not None]):
-            return
-        verdicts, coverage = [verdict for each in findings for verdict in each.verdicts], statistics.fmean(coverages)
+        alerts = [alert for each in findings for alert in each.alerts]
+        verdicts = [verdict for each in findings for verdict in each.verdicts]
+        leads = self._causes.learn(alerts)
+        kept = self._policy.keep(alerts, leads)
+        totals = None
+        if coverages := [each.coverage for each in findings if each.coverage is not None]:
+            totals = {"coverage": statistics.fmean(coverages), "overhead": self.schedule.overhead}
+            self._count_check(step, totals["coverage"], compared=bool(verdicts))
+        if self._log:
+            self._log.alerts(step, alerts, kept, leads)
+            self._log.plot(step, verdicts, alerts, leads, totals)
+
+    def _count_check(self, step: int, coverage: float, compared: bool) -> None:
         self.history.checks += 1
-        if verdicts and step != self._last_checked:  # once, however many optimizers
+        if compared and step != self._last_checked:  # once, however many optimizers
             self._checked_steps, self._last_checked = self._checked_steps + 1, step
         self._coverage_sum += coverage
         self._coverage = coverage if self.coverage_accumulates else self._coverage_sum / self.history.checks
-        self._log.check(step, verdicts, {"coverage": coverage, "overhead": self.schedule.overhead})
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values only, so that a checkpoint loads without gradwatch. docs/formats.md describes them."""
@@ -128,6 +155,9 @@ class Monitor:
                 state["overflows"],
             )
             self.history.checks, self._coverage_sum = state["checks"], state["coverage_sum"]
+            self._coverage = self._coverage_sum / max(self.history.checks, 1)
+            if self._log:
+                self._log.resumed()
 
     def notice(self, text: str, key: str | None = None) -> None:
         if (key or text) not in self._said and len(self.notices) < MOST_NOTICES:
@@ -148,20 +178,30 @@ class Monitor:
             self.notice(f"{doing} failed with {describe_error(error)}. Training goes on without it.", key=doing)
 
     def close(self) -> None:
-        if self._last_step is not None:
-            self._log.scalars(self._last_step, {"overhead": self.schedule.overhead})
-        self._log.close()
+        """Finishes the pictures and the notifications. No thread or process is left."""
+        self._closed = True
+        log, self._log = self._log, None
+        if log:
+            with self.guard("drawing pictures", "check"):
+                log.finish_pictures()
+            with self.guard("closing the logs"):
+                log.close()
         if not self.rank:
             print(self.summary(), file=sys.stderr)
 
     def summary(self) -> str:
-        alerts = self._policy.count
-        parts = [
-            f"{self._checked_steps} of {self._steps} steps checked",
-            f"coverage {self._coverage:.0%}",
-            f"{alerts} alert{'s' * (alerts != 1)}",
-            f"overhead {percent(self.schedule.overhead)} ({self.schedule.own_seconds:.1f} s)",
-        ]
-        if self._overflows:
-            parts.append(f"{self._overflows} loss-scale overflow{'s' * (self._overflows != 1)}")
-        return f"gradwatch: {', '.join(parts)}; logs in {self.directory}"
+        return f"gradwatch: {self._summary()}; logs in {self.directory}"
+
+    def _summary(self) -> Summary:
+        return Summary(
+            finished=self._closed,
+            last_step=self._last_step,
+            steps=self._steps,
+            checked_steps=self._checked_steps,
+            coverage=self._coverage,
+            overhead=self.schedule.overhead,
+            seconds=self.schedule.own_seconds,
+            overflows=self._overflows,
+            alert_count=self._policy.count,
+            notices=[str(notice) for notice in self.notices],
+        )

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
 from numbers import Integral, Real
 from typing import Any
 
+from gradwatch.outputs import notifications
 from gradwatch.records import KINDS, Alert, Kind, list_names
 
 PATHS = ("float64", "cpu", "native", "eager", "unfused", "accumulation", "finite_difference", "reference")
@@ -31,11 +32,12 @@ class Options:
     log_dir: str | os.PathLike[str] | None = None
     ignore: str | Sequence[str] = ()
     repro_bundles: bool = True
+    notify: str | Sequence[str] | None = field(default=None, repr=False)  # URLs hold secrets
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
         for name in given:
-            _require_choice("option", name, [field.name for field in fields(cls)], TypeError)
+            _require_choice("option", name, [each.name for each in fields(cls)], TypeError)
         return cls(**given)
 
     def __post_init__(self) -> None:
@@ -52,6 +54,7 @@ class Options:
         _require_choice("scope", self.scope, SCOPES)
         self._validate_paths()
         self._validate_responses()
+        notifications.validate(self.notify)
 
     def _validate_paths(self) -> None:
         if self.paths not in ("auto", "all"):

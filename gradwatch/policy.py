@@ -11,6 +11,7 @@ from gradwatch.options import Options
 from gradwatch.records import Alert, GradientError, GradientWarning, first_of_each_cause
 
 MOST_ALERTS = 10_000
+MOST_LATE_CAUSES = 100  # beyond MOST_ALERTS, which one NaN in a large model can use up, a new cause still gets one
 REPEATS_KEPT = 20  # after these, a recurring alert is kept at its 32nd, 64th, 128th... occurrence
 
 logger = logging.getLogger("gradwatch")
@@ -24,23 +25,50 @@ class Action(enum.Enum):
     STOP = enum.auto()
 
 
+class KnownCauses:
+    """Tells a new cause from one that goes on. A cause that was not found is new only if its parameter is."""
+
+    def __init__(self) -> None:
+        self._known: set[object] = set()
+
+    def learn(self, alerts: Sequence[Alert]) -> list[Alert]:
+        """Returns the first alert of each new cause."""
+        leads = []
+        for alert in first_of_each_cause(alerts):
+            nonfinite = alert.kind == "nonfinite"
+            cause = (alert.operation, alert.location, nonfinite) if alert.operation else (alert.parameter, nonfinite)
+            # NaN weights follow from a NaN gradient, and make every later gradient NaN.
+            if cause not in self._known and not (nonfinite and not alert.operation and "NaN" in self._known):
+                leads.append(alert)
+            self._known.update([cause, "NaN"] if nonfinite else [cause])
+        self._known.update((alert.parameter, alert.kind == "nonfinite") for alert in alerts)
+        return leads
+
+
 class Policy:
     def __init__(self, options: Options, notice: Callable[[str], None], speaks: bool = True) -> None:
         self.alerts: list[Alert] = []
         self.count = 0
         self._options, self._notice, self._speaks = options, notice, speaks
         self._occurrences: Counter[tuple[str, str, int]] = Counter()
-        self._warned: set[object] = set()
+        self._warned = KnownCauses()
 
-    def keep(self, alerts: Sequence[Alert]) -> list[Alert]:
-        """Adds to `.alerts`, within the caps, and returns what was added."""
-        kept = []
+    def keep(self, alerts: Sequence[Alert], leads: Sequence[Alert] = ()) -> list[Alert]:
+        """Adds to `.alerts`, within the caps, and returns what was added. `leads` are those with a new cause."""
+        kept: list[Alert] = []
+        room = MOST_ALERTS - len(self.alerts)
         for alert in alerts:
+            if len(kept) >= room:
+                self._notice(
+                    f"{MOST_ALERTS} alerts are on record. Further ones are counted and acted on, "
+                    "but only the first of each new cause is kept."
+                )
+                kept += [lead for lead in leads if lead not in kept][: max(room + MOST_LATE_CAUSES - len(kept), 0)]
+                break
             self._occurrences[key := (alert.parameter, alert.kind, alert.rank)] += 1
             seen = self._occurrences[key]
             if seen <= REPEATS_KEPT or seen.bit_count() == 1:
                 kept.append(alert)
-        kept = kept[: MOST_ALERTS - len(self.alerts)]
         self.alerts += kept
         self.count += len(alerts)
         return kept
@@ -73,15 +101,8 @@ class Policy:
             )
 
     def _warn(self, alerts: Sequence[Alert]) -> None:
-        """Once for each cause. A cause that was not found is new only if its parameter is."""
-        for alert in first_of_each_cause(alerts):
-            nonfinite = alert.kind == "nonfinite"
-            cause = (alert.operation, alert.location, nonfinite) if alert.operation else (alert.parameter, nonfinite)
-            # NaN weights follow from a NaN gradient, and make every later gradient NaN.
-            if cause not in self._warned and not (nonfinite and not alert.operation and "NaN" in self._warned):
-                try:
-                    warnings.warn_explicit(alert.message, GradientWarning, "gradwatch", 0)
-                except GradientWarning:  # a filter that turns warnings into errors must not end the run
-                    logger.warning("gradwatch: %s", alert.message)
-            self._warned.update([cause, "NaN"] if nonfinite else [cause])
-        self._warned.update((alert.parameter, alert.kind == "nonfinite") for alert in alerts)
+        for alert in self._warned.learn(alerts):
+            try:
+                warnings.warn_explicit(alert.message, GradientWarning, "gradwatch", 0)
+            except GradientWarning:  # a filter that turns warnings into errors must not end the run
+                logger.warning("gradwatch: %s", alert.message)

@@ -75,6 +75,17 @@ class Report:
     notices: list[Notice]
     skipped: list[Skipped]
 
+    def raise_for_alerts(self) -> None:
+        """Raises GradientError if a gradient is wrong, and RuntimeError if none could be compared.
+
+        A test that passed because nothing was checked would be a silent skip.
+        """
+        __tracebackhide__ = True  # pytest then points at the test
+        if self.alerts:
+            raise GradientError(self.alerts)
+        if all(_verdict(each) == _TOO_NOISY for each in self.comparisons):
+            raise RuntimeError(f"no gradient could be checked\n{self}".rstrip())
+
     def __str__(self) -> str:
         kinds = {(alert.parameter, alert.path): alert.kind for alert in self.alerts}
         rows = [("parameter", "path", "error", "noise", "cosine", "scale", "verdict")]
@@ -89,7 +100,7 @@ class Report:
 
 
 class GradientError(RuntimeError):
-    """Raised before the update when `on_alert` says "raise"."""
+    """Raised before the update when `on_alert` says "raise", and by `Report.raise_for_alerts`."""
 
     def __init__(self, alerts: Sequence[Alert]) -> None:
         super().__init__(alerts)
@@ -109,12 +120,13 @@ class NotCheckable(Exception):
 
 # Above this, a reversed gradient (relative error 2) is within three times the noise, so agreement means nothing.
 BLIND_NOISE = 2 / 3
+_TOO_NOISY = "too noisy to tell"
 
 
 def _verdict(comparison: Comparison) -> str:
     if comparison.excess > 1:
         return "differs"
-    return "too noisy to tell" if comparison.noise > BLIND_NOISE else "ok"
+    return _TOO_NOISY if comparison.noise > BLIND_NOISE else "ok"
 
 
 def first_of_each_cause(alerts: Sequence[Alert]) -> list[Alert]:

@@ -1,1 +1,1 @@
-"""What a run leaves on disk: TensorBoard events, the alert log and repro bundles."""
+"""What leaves a run: TensorBoard events, the alert log, the summary, repro bundles and notifications."""

@@ -1,11 +1,13 @@
 """alerts.jsonl: one JSON object for each alert. docs/formats.md describes it."""
 
+import codecs
 import json
 import os
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from gradwatch.outputs import stored
 from gradwatch.records import Alert
 
 FORMAT_VERSION = 1
@@ -21,3 +23,19 @@ def append(directory: Path, alerts: Sequence[Alert]) -> None:
             if file.read(1) != b"\n":  # a killed run left half a line, which must not swallow the next one
                 file.write(b"\n")
         file.write("".join(lines).encode())
+
+
+def read(directory: Path) -> tuple[list[Alert], list[int]]:
+    """The alerts, without those that a resumed run wrote a second time, and the numbers of the damaged lines."""
+    path = directory / FILE_NAME
+    alerts: dict[object, Alert] = {}
+    damaged = []
+    for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
+        if not line.removeprefix(codecs.BOM_UTF8).strip():
+            continue
+        try:
+            alert = stored.parse(line, Alert, FORMAT_VERSION, f"{path}, line {number},")
+            alerts.setdefault((alert.step, alert.rank, alert.parameter, alert.kind, alert.path), alert)
+        except stored.Damaged:
+            damaged.append(number)
+    return list(alerts.values()), damaged

@@ -1,17 +1,29 @@
 """Writes a TensorBoard event file."""
 
-import html
 import os
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
+from tensorboard.plugins.custom_scalar import metadata as custom_scalars
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+PREFIX = "gradwatch/"
 _LARGEST_FLOAT32 = 3e38
+
+
+class Picture(NamedTuple):
+    png: bytes
+    width: int
+    height: int
+
+
+def tagged(values: Mapping[str, float]) -> dict[str, float]:
+    return {PREFIX + tag: float(min(value, _LARGEST_FLOAT32)) for tag, value in values.items()}
 
 
 class EventFile:
@@ -24,14 +36,22 @@ class EventFile:
         self._records.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        clamped = {tag: min(value, _LARGEST_FLOAT32) for tag, value in values.items()}
-        self._write(step, [Summary.Value(tag=f"gradwatch/{tag}", simple_value=v) for tag, v in clamped.items()])
+        self._write(step, [Summary.Value(tag=tag, simple_value=value) for tag, value in tagged(values).items()])
 
-    def text(self, step: int, tag: str, text: str) -> None:
-        """TensorBoard renders Markdown, except inside an HTML block."""
-        tensor = TensorProto(dtype="DT_STRING", string_val=[f"<pre>{html.escape(text)}</pre>".encode(errors="replace")])
-        metadata = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
-        self._write(step, [Summary.Value(tag=f"gradwatch/{tag}", tensor=tensor, metadata=metadata)])
+    def html(self, step: int, tag: str, html: str) -> None:
+        self._write_string(step, PREFIX + tag, "text", html.encode())
+
+    def layout(self, layout: bytes) -> None:
+        self._write_string(0, custom_scalars.CONFIG_SUMMARY_TAG, custom_scalars.PLUGIN_NAME, layout)
+
+    def picture(self, step: int, tag: str, picture: Picture) -> None:
+        image = Summary.Image(encoded_image_string=picture.png, width=picture.width, height=picture.height)
+        self._write(step, [Summary.Value(tag=PREFIX + tag, image=image)])
+
+    def _write_string(self, step: int, tag: str, plugin: str, content: bytes) -> None:
+        tensor = TensorProto(dtype="DT_STRING", string_val=[content])
+        metadata = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name=plugin))
+        self._write(step, [Summary.Value(tag=tag, tensor=tensor, metadata=metadata)])
 
     def _write(self, step: int, values: list[Summary.Value]) -> None:
         self._records.write(Event(wall_time=time.time(), step=step, summary=Summary(value=values)).SerializeToString())

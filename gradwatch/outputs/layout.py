@@ -1,0 +1,29 @@
+"""The charts of TensorBoard's Custom Scalars tab, in the order of the questions that they answer."""
+
+from tensorboard.plugins.custom_scalar.layout_pb2 import Category, Chart, Layout, MultilineChartContent
+
+_CHARTS = {
+    "Are the gradients right?": {
+        "Excess: above the threshold of 1 is an alert": ["excess/.*", "threshold"],
+        "Parameters with a NaN or Inf gradient": ["nonfinite"],
+        "Coverage: share of gradients compared": ["coverage"],
+    },
+    "How far off is the worst parameter?": {
+        "Relative error": ["relative_error/.*"],
+        "Cosine: -1 is a flipped sign": ["cosine/.*"],
+        "Gradient norm, all parameters": ["grad_norm"],
+    },
+    "What does it cost?": {"Overhead: share of training time": ["overhead"]},
+}
+
+
+def layout() -> bytes:
+    categories = [
+        Category(title=question, chart=[_chart(*chart) for chart in charts.items()])
+        for question, charts in _CHARTS.items()
+    ]
+    return bytes(Layout(category=categories).SerializeToString())
+
+
+def _chart(title: str, tags: list[str]) -> Chart:
+    return Chart(title=title, multiline=MultilineChartContent(tag=[f"^gradwatch/{tag}$" for tag in tags]))

@@ -1,0 +1,49 @@
+"""The dashboard's text. It is HTML on one line: TensorBoard reads Markdown everywhere but inside an HTML block."""
+
+import html
+from collections.abc import Iterable, Sequence
+
+from gradwatch.outputs.grouping import AlertGroup, group_by_cause
+from gradwatch.outputs.summary import Summary, headline
+from gradwatch.outputs.text import counted, printable, printable_lines
+from gradwatch.records import Alert, list_names
+
+MOST_ROWS = 10
+
+
+def alerts(found: Iterable[Alert]) -> str:
+    return _causes(group_by_cause(found))
+
+
+def status(summary: Summary, found: Iterable[Alert]) -> str:
+    groups = group_by_cause(found)
+    title = headline(summary.verdict, groups[0].first_step if groups else None)
+    notices = _table(["Notices"], [[_lines(notice)] for notice in summary.notices])
+    return f"<h3>{title}</h3><p>{summary}</p>{_causes(groups)}{notices}"
+
+
+def _causes(groups: Sequence[AlertGroup]) -> str:
+    rows = [
+        [
+            group.steps,
+            ", ".join(group.kinds),
+            html.escape(printable(list_names(group.parameters))),
+            _lines("\n".join(filter(None, [group.operation, group.module and f"in {group.module}"])) or "not found"),
+            _lines(group.message),
+        ]
+        for group in groups
+    ]
+    return _table(["Steps", "Kind", "Parameters", "Cause", "First alert"], rows)
+
+
+def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    if not rows:
+        return ""
+    head = "".join(f"<th>{heading}</th>" for heading in headings)
+    body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows[:MOST_ROWS])
+    rest = f"<p>{counted(len(rows) - MOST_ROWS, 'more row')}: see <code>gradwatch report</code></p>"
+    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>{rest * (len(rows) > MOST_ROWS)}"
+
+
+def _lines(text: str) -> str:
+    return "<br>".join(html.escape(line.strip()) for line in printable_lines(text))
