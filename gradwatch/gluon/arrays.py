@@ -1,5 +1,6 @@
 """Small operations on MXNet arrays. They take `nd` and `np` arrays, and return `nd` ones."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -29,6 +30,11 @@ def snapshot(array: Array) -> Array:
 def snapshot_like(array: Array) -> Array:
     """The same, but an `np` array stays one."""
     return snapshot(array).as_np_ndarray() if isinstance(array, mx.np.ndarray) else snapshot(array)
+
+
+def count(array: Array) -> int:
+    """`size`, which a sparse array refuses."""
+    return math.prod(array.shape)
 
 
 def is_float(array: Array) -> bool:

@@ -47,10 +47,10 @@ def nonfinite_cause(ended: Pass) -> Cause:
     """Never fails: the alert must be raised with or without its cause."""
     try:
         with replay_of(ended.program) as replay:
-            cause = localising.explain_nonfinite(replay)
+            names = nonfinite_names(ended.gradients)
+            return localising.explain_nonfinite(replay) or localising.explain_stray_nonfinite(replay, names)
     except Exception as error:
         return Cause(details=(f"the search for its origin failed with {describe_error(error)}",))
-    return cause or Cause(details=("it arose in the backward pass, and no operator shows it when run alone",))
 
 
 class Inspection:
@@ -172,13 +172,13 @@ class Inspection:
         if faults and reason:
             self.examination.skip(reason, path, [fault.parameter for fault in faults])
 
-    def _blame(self, faults: Sequence[Verdict], findings: Callable[[], Iterator[Finding]]) -> None:
-        """A fault is an alert even where the search for its cause fails."""
+    def _blame(self, faults: Sequence[Verdict], findings: Callable[[], Iterator[Finding]], meant: bool = False) -> None:
+        """A fault is reported even where the search for its cause fails. `meant` is whether it may be deliberate."""
         with suppress(Exception):
             for finding in findings():
                 self.examination.blame(finding.faults, finding.cause)
         standing = [fault for fault in faults if any(fault is verdict for verdict in self.examination.verdicts)]
-        self.examination.blame(standing, Cause())
+        self.examination.blame(standing, Cause(deliberate=meant))
 
     def _note_precision(self, replay: Replay) -> None:
         if names := sorted(replay.kernels.without_float64):
@@ -216,7 +216,8 @@ class Inspection:
             flat = [fault for fault in faults if fault.kind != "zero" and objective.is_saturated(fault.parameter)]
             self._withdraw(flat, differences.PATH, "saturation leaves the loss too flat to show their slope")
             if faults := [fault for fault in faults if fault not in flat]:
-                self._blame(faults, lambda: localising.explain_slopes(replay, objective, faults))
+                meant = any(map(localising.may_be_meant, program.calls))
+                self._blame(faults, lambda: localising.explain_slopes(replay, objective, faults), meant)
 
 
 def _as_one(programs: Sequence[Program]) -> Program:

@@ -1,8 +1,9 @@
 """Runs one recorded call alone, forward or backward, as training did or in another way."""
 
 import copy
+import io
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stdout
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -155,7 +156,9 @@ class Kernels:
         for rung in preferred:
             if (call, rung) not in self._failed:
                 try:
-                    result = attempt(rung)
+                    # MXNet prints a CustomOp's traceback, and a refusal of float64 is nothing to worry about.
+                    with redirect_stdout(io.StringIO()) if call.operator == "Custom" else nullcontext():
+                        result = attempt(rung)
                 except Exception:
                     arrays.discard_pending_errors()
                     self._failed.add((call, rung))

@@ -1,8 +1,10 @@
 """After a disagreement: which operator is wrong first, and which single change puts it right."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from gradwatch.causes import Cause
 from gradwatch.gap import Gap, Gradients
@@ -14,6 +16,16 @@ from gradwatch.gluon.replay import Replay, Step
 from gradwatch.verdict import Verdict, floor
 
 SEARCH_SECONDS = 20.0
+
+_EVERY_INPUT = "when every input of this operator takes a gradient, into an empty buffer, it is right"
+_BRIDGE = (
+    "its backward method is right, but MXNet stops delivering the results at the first input that takes no "
+    "gradient, and drops those for grad_req='add'"
+)
+_MIXED_MODES = (
+    "its forward and backward passes ran in different modes: give backward() the same train_mode, "
+    "or freeze BatchNorm with use_global_stats=True"
+)
 
 
 @dataclass
@@ -27,7 +39,7 @@ class Finding:
 def agrees(gradients: Gradients, truth: Gradients, fault: Verdict, unit: float) -> bool:
     """Whether `gradients` are free of this fault."""
     gap = Gap.between(gradients.get(fault.parameter), truth.get(fault.parameter))
-    return gap.error < floor(unit) / 2 or gap.distance < fault.gap.distance / 10
+    return gap.error < floor(unit) / 2 or gap.error < min(fault.gap.error, 1.0) / 10
 
 
 def explain_gaps(replay: Replay, faults: Sequence[Verdict], truth: Gradients) -> Iterator[Finding]:
@@ -81,18 +93,31 @@ def _wrong_in(replay: Replay, step: Step, way: Way, faults: Sequence[Verdict]) -
 def _blame_operator(replay: Replay, step: Step, faults: list[Verdict], truth: Gradients) -> Finding:
     call = step.call
     if replay.strays(step):
+        # The user's kernel may assume float32, and return nonsense for anything else.
+        if call.is_users and wrong_inputs(replay.kernels, step, TRAINING, forward=TRAINING) == []:
+            return Finding(faults, _cause(call), wrong_reference=call)
         return Finding(faults, _cause(call, "its forward pass already differs from float64"))
     if wrong_inputs(replay.kernels, step) and wrong_inputs(replay.kernels, step, TRAINING) == []:
         return Finding(faults, _cause(call), wrong_reference=call)
-    alone = replace(replay.program, calls=[call])
-    changes = [path for path in paths.PATHS if path.route and path.applies(alone)]
-    cures = [path.cure for path in changes if path.route and not _wrong_in(replay, step, path.route(call), faults)]
-    return Finding(faults, _cause(call, *cures[:1], *_graph_cures(replay, faults, truth)))
+    if call.operator in operators.DEPEND_ON_MODE and call.site.training != replay.program.train_mode:
+        return Finding(faults, _cause(call, _MIXED_MODES))
+    cure = islice(_operator_cures(replay, step, faults), 1)
+    return Finding(faults, _cause(call, *cure, *_graph_cures(replay, faults, truth)))
+
+
+def _operator_cures(replay: Replay, step: Step, faults: Sequence[Verdict]) -> Iterator[str]:
+    """The changes to this operator alone that put it right, the smallest first."""
+    call, alone = step.call, replace(replay.program, calls=[step.call])
+    changes = [(path.route(call), path.cure) for path in paths.PATHS if path.route and path.applies(alone)]
+    changes.insert(-1, (Way(every_input=True), _EVERY_INPUT if call.function is None else _BRIDGE))
+    return (cure for way, cure in changes if not _wrong_in(replay, step, way, faults))
 
 
 def _graph_cures(replay: Replay, faults: Sequence[Verdict], truth: Gradients) -> Iterator[str]:
     if any(fault.persistent is False for fault in faults):
-        return  # any second run puts it right
+        repeat = replay.whole()[0]
+        if all(agrees(repeat, truth, fault, replay.unit) for fault in faults):
+            return  # any second run puts it right
     for path in paths.PATHS:
         if path.rerun and path.applies(replay.program):
             try:
@@ -121,7 +146,6 @@ def explain_slopes(replay: Replay, objective: ProgramObjective, faults: Sequence
                 remaining = [fault for fault in remaining if fault not in explained]
                 yield finding
     yield from meant
-    yield Finding(remaining, Cause(deliberate=any(map(may_be_meant, replay.program.calls))))
 
 
 def may_be_meant(call: Call) -> bool:
@@ -159,3 +183,11 @@ def explain_nonfinite(replay: Replay) -> Cause | None:
             return _cause(call, "it came with the batch: an input that no trained weight affects is not finite")
         call = producers[source]
     return _cause(call, "it arose in the forward pass, from finite inputs")
+
+
+def explain_stray_nonfinite(replay: Replay, names: Sequence[str]) -> Cause:
+    """For a NaN that a replay does not give. A kernel that reads uninitialised memory is then wrong in other ways."""
+    faults = [Verdict(name, "", Gap(math.inf, 1.0, math.inf), 0.0, 0.0, "nonfinite", False) for name in names]
+    cause = next(explain_gaps(replay, faults, {})).cause
+    remark = "it arose in the backward pass, and a repeat is finite: suspect uninitialised memory or the hardware"
+    return replace(cause, details=(*cause.details, remark)) if cause.operation else Cause(details=(remark,))

@@ -1,6 +1,7 @@
 """`gradwatch.watch` for a Gluon Trainer. A step lasts from one update to the next."""
 
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 import mxnet as mx
 
 from gradwatch.causes import Cause
+from gradwatch.examination import Examination
 from gradwatch.gluon import interception, internals, isolation, sentinel
 from gradwatch.gluon.inspection import Inspection, nonfinite_cause, nonfinite_names
 from gradwatch.gluon.internals import Block, Trainer
@@ -47,7 +49,11 @@ class GluonWatch(Watch):
         self._parameters = {name: parameter for name, parameter in parameters.items() if parameter in trained}
         outside = trained.difference(parameters.values())
         self._parameters.update({each.name: each for each in internals.trained_by(trainer) if each in outside})
-        super().__init__(Monitor(options, rank=internals.distributed_rank(trainer)))
+        # The monitor is given no rank: nothing gathers the ranks' findings here, so each must speak for itself.
+        super().__init__(Monitor(options))
+        self._rank = internals.distributed_rank(trainer)
+        if options.scope == "operators":
+            self._monitor.notice('scope="operators" has no effect in Gluon: a check always takes the whole step.')
         self.stop_alerts: list[Alert] = []
         self._in_estimator = in_estimator
         self._step = internals.updates_so_far(trainer)
@@ -79,8 +85,17 @@ class GluonWatch(Watch):
     def begin_step(self, shapes: Hashable = None) -> None:
         if self._monitor.due(self._step, shapes) and self._check is None and (names := self._trainable()):
             recorder = Recorder(self._parameters, self._examine, lambda: self._monitor.schedule.timing("check"))
-            self._check = Inspection(self._monitor.examination(self._step, names)), recorder
+            self._check = Inspection(self._examination(self._step, names)), recorder
             self._recording.enter_context(interception.listening(recorder))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._recording.close()  # the check that has begun bears the old step number
+        self._check = None
+        self.begin_step()
+
+    def _examination(self, step: int, names: Sequence[str] = ()) -> Examination:
+        return Examination(self._options, self._monitor.history, step, names, self._rank)
 
     def _examine(self, ended: Pass) -> None:
         if self._check:
@@ -98,7 +113,7 @@ class GluonWatch(Watch):
             return
         if self._action is not None:
             self._end_step(begin_next=False)
-        if self._decide() is Action.CONTINUE or self._monitor.rank is not None:
+        if self._decide() is Action.CONTINUE or self._rank is not None:
             reduce()
 
     def _update(self, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -106,7 +121,7 @@ class GluonWatch(Watch):
             return
         action = self._decide()
         try:
-            if action is Action.CONTINUE or self._monitor.rank is not None:
+            if action is Action.CONTINUE or self._rank is not None:
                 update(*args, **kwargs)
         finally:
             self._end_step()
@@ -127,22 +142,23 @@ class GluonWatch(Watch):
         return self._action
 
     def _conclude(self) -> Action:
-        waits = self._check is not None or self._must_wait()
-        if waits:  # outside the guard: this is training's time, and an error here is training's own
-            sentinel.wait_for_gradients(self._parameters)
         self._read_late()
-        examination = self._check[0].examination if self._check else None
+        reading = None
         with self._monitor.guard("the NaN sentinel"):
             self._note_other_processes()
-            reading = sentinel.Reading(self._parameters)
-            if not waits:
-                self._late = self._step, reading
-                return Action.CONTINUE
-            norm, broken = reading.result(buffers_unchanged=True)
+            reading = sentinel.Reading(self._parameters)  # queued while the backward pass still runs
+        if self._check is None and not self._must_wait():
+            self._late = (self._step, reading) if reading else None
+            return Action.CONTINUE
+        if reading:
+            reading.wait()  # unguarded: the time and any error are training's own
+        examination = self._check[0].examination if self._check else None
+        with self._monitor.guard("the NaN sentinel"):
+            norm, broken = reading.result(buffers_unchanged=True) if reading else (math.nan, [])
             if self._record(self._step, norm, broken):
                 return Action.CONTINUE  # the scaler skips this update, and a check that was due stays due
             if broken:
-                examination = examination or self._monitor.examination(self._step)
+                examination = examination or self._examination(self._step)
                 examination.blame(examination.unmeasured(broken), self._nonfinite_cause())
         if self._check:
             with self._monitor.guard("a check", "check"):
@@ -150,7 +166,7 @@ class GluonWatch(Watch):
         if examination is None:
             return Action.CONTINUE
         # A kvstore tells its rank only at the first update, after that step's check has begun.
-        examination.alerts[:] = [replace(alert, rank=self._monitor.rank or 0) for alert in examination.alerts]
+        examination.alerts[:] = [replace(alert, rank=self._rank or 0) for alert in examination.alerts]
         action = self._monitor.conclude(examination)
         if action is not Action.CONTINUE:
             self.stop_alerts = examination.alerts if action is Action.STOP else []
@@ -159,7 +175,7 @@ class GluonWatch(Watch):
         return action
 
     def _must_wait(self) -> bool:
-        """A CPU has no other work to do meanwhile, and with the old weights at hand a NaN can be explained."""
+        """Waiting costs a CPU little, and with the old weights at hand a NaN can be explained."""
         acts = self._options.response("nonfinite") != "warn"
         return acts or not on_accelerator(self._parameters)
 
@@ -173,10 +189,11 @@ class GluonWatch(Watch):
         if self._late is None:
             return
         (step, reading), self._late = self._late, None
-        norm, broken = reading.result(buffers_unchanged=False)
+        reading.wait()
         with self._monitor.guard("the NaN sentinel"):
+            norm, broken = reading.result(buffers_unchanged=False)
             if not self._record(step, norm, broken) and broken:
-                examination = self._monitor.examination(step)
+                examination = self._examination(step)
                 advice = 'found after the update; with on_alert={"nonfinite": "skip"} it is found and traced before'
                 examination.blame(examination.unmeasured(broken), Cause(details=(advice,)))
                 self._monitor.conclude(examination)
@@ -222,13 +239,13 @@ class GluonWatch(Watch):
     def _drop_update(self) -> None:
         if self._statistics:
             self._statistics.restore()
-        if self._monitor.rank is not None:  # the other ranks wait for this one's gradient
+        if self._rank is not None:  # the other ranks wait for this one's gradient
             for parameter in self._parameters.values():
                 parameter.zero_grad()
 
     def _note_other_processes(self) -> None:
-        self._monitor.rank = internals.distributed_rank(self._trainer)
-        if self._monitor.rank is not None:
+        self._rank = internals.distributed_rank(self._trainer)
+        if self._rank is not None:
             self._monitor.notice(
                 "training is distributed: each rank checks its own gradients before they are summed, and the sum is "
                 'not checked. on_alert="skip" sends zeros from this rank; "raise" and "stop" end this rank only.'

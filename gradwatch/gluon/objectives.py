@@ -9,6 +9,7 @@ import numpy as np
 from gradwatch import differences
 from gradwatch.gap import Gap, Gradients, Vector
 from gradwatch.gluon import arrays
+from gradwatch.gluon.internals import Array
 from gradwatch.gluon.kernels import FLOAT64, Kernels, Way
 from gradwatch.gluon.replay import Replay, Step, Values, generator
 from gradwatch.verdict import FLOAT32_UNIT
@@ -66,8 +67,8 @@ class ProgramObjective:
 class _OperatorObjective:
     """Its "parameters" are the positions of the operator's inputs."""
 
-    def __init__(self, kernels: Kernels, step: Step, gradients: Mapping[int, object]) -> None:
-        self._kernels, self._step = kernels, step
+    def __init__(self, kernels: Kernels, step: Step, gradients: Mapping[int, Array], forward: Way) -> None:
+        self._kernels, self._step, self._forward = kernels, step, forward
         self.gradients = {str(position): arrays.flat(gradient) for position, gradient in gradients.items()}
         self._inputs = {str(position): arrays.flat(step.inputs[position]) for position in gradients}
         self._incoming = {position: arrays.flat(gradient) for position, gradient in step.incoming.items()}
@@ -81,16 +82,16 @@ class _OperatorObjective:
         inputs = list(self._step.inputs)
         for name, offset in offsets.items():
             inputs[int(name)] = arrays.shaped_like(self._inputs[name] + offset, inputs[int(name)], np.float64)
-        outputs = self._kernels.forward(self._step.call, inputs, FLOAT64)
+        outputs = self._kernels.forward(self._step.call, inputs, self._forward)
         return sum(float(arrays.flat(outputs[position]) @ seed) for position, seed in self._incoming.items())
 
 
-def wrong_inputs(kernels: Kernels, step: Step, way: Way | None = None) -> list[int] | None:
+def wrong_inputs(kernels: Kernels, step: Step, way: Way | None = None, forward: Way = FLOAT64) -> list[int] | None:
     """The inputs whose gradient, by default the step's own, is not the operator's derivative. None if unclear."""
     gradients = step.gradients
     if way is not None:
         gradients = kernels.backward(step.call, step.inputs, step.incoming, list(gradients), way)[1]
-    objective = _OperatorObjective(kernels, step, gradients)
+    objective = _OperatorObjective(kernels, step, gradients, forward)
     outcomes = {int(name): differences.differentiate(objective, [name]) for name in objective.gradients}
     wrong = [position for position, outcome in outcomes.items() if any(each.kind for each in outcome.verdicts)]
     return None if not wrong and any(outcome.inconclusive for outcome in outcomes.values()) else wrong

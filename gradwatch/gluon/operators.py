@@ -24,6 +24,8 @@ LOSS_LAYERS = _names("""SoftmaxOutput LinearRegressionOutput LogisticRegressionO
 
 ALTER_GRADIENTS = _names("_contrib_gradientmultiplier _contrib_round_ste _contrib_sign_ste IdentityAttachKLSparseReg")
 
+DEPEND_ON_MODE = _names("BatchNorm BatchNorm_v1 _contrib_SyncBatchNorm _contrib_BatchNormWithReLU Dropout")
+
 HAVE_CUDNN_SWITCH = _names("Convolution Deconvolution Pooling BatchNorm BilinearSampler SpatialTransformer")
 
 VENDOR_KERNELS = HAVE_CUDNN_SWITCH | _names("""FullyConnected Activation LeakyReLU LRN LayerNorm softmax log_softmax

@@ -63,6 +63,8 @@ class Call:
     """An unused copy of the user's autograd.Function."""
     seen: list[Array] = field(default_factory=list)
     """What the user's own operator returned in training."""
+    probed: bool = False
+    """Whether a replay has tested that the user's own operator gives the same values again."""
     drawn_once: bool = False
     """It stands for random numbers that training did not show. The first replay draws them for all the others."""
     seeded: bool = False
@@ -145,7 +147,7 @@ def by_name(buffers: Mapping[Value, Array]) -> Gradients:
     """Summed over contexts. None stands for zeros."""
     totals: dict[str, Vector] = {}
     for leaf, buffer in buffers.items():
-        part = np.zeros(leaf.data.size) if buffer is None else arrays.flat(buffer)
+        part = np.zeros(arrays.count(leaf.data)) if buffer is None else arrays.flat(buffer)
         name = leaf.parameter or ""
         totals[name] = totals[name] + part if name in totals else part
     return totals

@@ -89,7 +89,7 @@ class Recorder:
                 shapes = [array.shape for array in event.inputs]
                 calls, outputs, size = event.graph.expand(inputs, shapes, drawn, event.site)
             else:
-                outputs, size = [Value() for _ in event.outputs], sum(array.size for array in event.outputs)
+                outputs, size = [Value() for _ in event.outputs], sum(map(arrays.count, event.outputs))
                 call = Call(event.operator, event.attributes, inputs, outputs, event.site, function=event.function)
                 if call.is_users:
                     call.seen = [arrays.snapshot(array) for array in event.outputs]

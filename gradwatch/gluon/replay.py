@@ -43,8 +43,8 @@ class Replay:
         self._start = start or {}
 
     def require_memory(self) -> None:
-        stored = sum(value.data.size for value in self.program.sources if value.data.stype == "default")
-        weights = sum(leaf.data.size for leaf in self.program.leaves)
+        stored = sum(arrays.count(value.data) for value in self.program.sources)
+        weights = sum(arrays.count(leaf.data) for leaf in self.program.leaves)
         needed = 16 * self.program.elements + 8 * stored + 48 * weights
         memory.require(needed, arrays.free_bytes(self.program.leaves[0].data.context))
 
@@ -58,7 +58,7 @@ class Replay:
                 continue
             inputs = [values[value] for value in call.inputs]
             outputs = self.kernels.forward(call, inputs, TRAINING)
-            if call.seen:
+            if call.is_users and not call.probed:
                 outputs = self._repeatable_outputs(call, inputs, outputs)
             if call.drawn_once:
                 call.outputs[0].data = outputs[0]
@@ -67,8 +67,8 @@ class Replay:
 
     def _repeatable_outputs(self, call: Call, inputs: list[Array], outputs: list[Array]) -> list[Array]:
         """The user's own operator may draw random numbers, or keep state."""
-        seen, call.seen = call.seen, []
-        if all(map(agree, seen, outputs)):
+        call.probed = True
+        if all(map(agree, call.seen or self.kernels.forward(call, inputs, TRAINING), outputs)):
             return outputs
         call.seeded = True
         first, second = (self.kernels.forward(call, inputs, TRAINING) for _ in range(2))
@@ -235,7 +235,7 @@ def agree(one: Array, other: Array) -> bool:
 
 def _distance(anchor: Array, output: Array) -> float:
     """Relative, and NaN where either is not finite."""
-    if not arrays.is_float(anchor) or anchor.shape != output.shape or not output.size:
+    if not arrays.is_float(anchor) or anchor.shape != output.shape or not arrays.count(output):
         return 0.0
     output = arrays.cast(output, np.float64)
     gap = arrays.apply("elemwise_sub", kernels.conform(anchor, output), output)

@@ -13,7 +13,7 @@ from gradwatch.gluon.internals import Array, Parameter
 
 
 class Reading:
-    """Started before the update. Nothing waits for the device until `result`."""
+    """Started before the update. Nothing waits for the device until `wait`."""
 
     def __init__(self, parameters: Mapping[str, Parameter]) -> None:
         self._buffers: dict[tuple[Any, Any], list[tuple[str, Array]]] = defaultdict(list)
@@ -25,6 +25,10 @@ class Reading:
                     self._buffers[group := (square.context, square.dtype)].append((name, buffer))
                     squares[group].append(square)
             self._squares = {group: arrays.apply("Concat", *each, dim=0) for group, each in squares.items()}
+
+    def wait(self) -> None:
+        """Raises an error of the backward pass, if it had one."""
+        arrays.settle(list(self._squares.values()))
 
     def result(self, buffers_unchanged: bool) -> tuple[float, list[str]]:
         """The norm and the broken parameters. A finite 1e30 overflows when squared, so those are looked at again."""
@@ -40,11 +44,6 @@ class Reading:
                     broken.append(name)
             total += squares.sum()
         return math.sqrt(total), list(dict.fromkeys(broken))
-
-
-def wait_for_gradients(parameters: Mapping[str, Parameter]) -> None:
-    for parameter in parameters.values():
-        arrays.settle(internals.gradient_arrays(parameter))
 
 
 class Statistics:

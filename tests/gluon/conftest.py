@@ -7,11 +7,10 @@ if importlib.util.find_spec("mxnet") is None:
 
 
 @pytest.fixture(autouse=True)
-def _own_directory_and_seed(tmp_path, monkeypatch):
+def _seeded():
     import mxnet as mx
     import numpy as np
 
-    monkeypatch.chdir(tmp_path)
     mx.random.seed(11)
     np.random.seed(11)
     yield

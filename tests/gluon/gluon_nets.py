@@ -213,6 +213,14 @@ def sparse_gradient():
 
 
 @healthy
+def sparse_input():
+    def loss_fn(net, batch):
+        return nd.sparse.dot(batch, net[0].weight.data()).tanh()
+
+    return chain(nn.Embedding(6, 3, sparse_grad=True)), loss_fn, samples(4, 6)[0].relu().tostype("csr")
+
+
+@healthy
 def two_contexts():
     contexts = [mx.cpu(0), mx.cpu(1)]
 
@@ -259,6 +267,40 @@ class SoftsignProp(mx.operator.CustomOpProp):
 @healthy
 def custom_operator():
     return classifier(nn.Dense(4), nn.HybridLambda(lambda F, x: F.Custom(x, op_type="test_softsign")), active=True)
+
+
+class Float32Dropout(mx.operator.CustomOp):
+    def forward(self, is_train, req, in_data, out_data, aux):
+        self.mask = nd.array(np.random.rand(*in_data[0].shape) > 0.3)
+        self.assign(out_data[0], req[0], in_data[0] * self.mask)
+
+    def backward(self, req, out_grad, in_data, out_data, in_grad, aux):
+        self.assign(in_grad[0], req[0], out_grad[0] * self.mask)
+
+
+@mx.operator.register("test_dropout")
+class Float32DropoutProp(mx.operator.CustomOpProp):
+    def create_operator(self, ctx, shapes, dtypes):
+        return Float32Dropout()
+
+
+@healthy
+def custom_operator_that_draws():
+    return classifier(nn.Dense(4), nn.HybridLambda(lambda F, x: F.Custom(x, op_type="test_dropout")), active=True)
+
+
+class ReadsFloat32(autograd.Function):
+    """Like a C kernel that is handed a raw pointer."""
+
+    def forward(self, x):
+        read = x.asnumpy().ravel().view(np.float32)[: x.size]
+        return nd.array(np.nan_to_num(read).clip(-9, 9).reshape(x.shape), dtype=x.dtype)
+
+    def backward(self, gradient):
+        return gradient
+
+
+HEALTHY["function_that_assumes_float32"] = lambda: classifier(nn.Dense(4), nn.Lambda(lambda x: ReadsFloat32()(x)))
 
 
 class OwnDropout(autograd.Function):

@@ -25,6 +25,7 @@ def test_a_healthy_net_is_compared_in_full_and_left_alone(name):
     net, loss_fn, batch = HEALTHY[name]()
     with autograd.record():
         loss_fn(net, batch)
+    nd.waitall()
     parameters = net.collect_params()
     weights = {key: each.list_data()[0].asnumpy() for key, each in parameters.items()}
 
@@ -98,6 +99,17 @@ def test_a_fault_that_returns_garbage_is_not_taken_for_rounding():
 
     net, loss_fn, batch = classifier(nn.Dense(4, prefix="low_"), nn.Lambda(lambda x: Garbage(1)(x)))
     assert {alert.parameter for alert in gradwatch.check(net, loss_fn, batch).alerts} == {"low_weight", "low_bias"}
+
+
+def test_garbage_that_happens_to_be_nan_is_still_traced():
+    factors = iter([np.nan])
+
+    class Garbage(Scaled):
+        def backward(self, gradient):
+            return gradient if gradient.dtype == np.float64 else gradient * next(factors, 7)
+
+    alert = gradwatch.check(*classifier(nn.Dense(4), nn.Lambda(lambda x: Garbage(1)(x)))).alerts[0]
+    assert (alert.kind, alert.operation) == ("nonfinite", "Garbage")
 
 
 def test_a_wrong_forward_pass_is_found():

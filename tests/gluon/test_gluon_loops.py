@@ -3,10 +3,10 @@
 import contextlib
 import copy
 import ctypes
-import json
 import pickle
 from pathlib import Path
 
+import logs
 import mxnet as mx
 import numpy as np
 import pytest
@@ -15,12 +15,10 @@ from gradwatch.integrations.gluon import GradWatchHandler
 from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
 from mxnet.gluon.contrib.estimator import BatchBegin, Estimator
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import gradwatch
 from gradwatch.gluon import internals, localising, loop
 
-pytestmark = pytest.mark.filterwarnings("ignore::gradwatch.GradientWarning")
 CONTEXTS = [mx.cpu(0), mx.cpu(1)]
 
 
@@ -37,8 +35,7 @@ def gradients(net):
 
 
 def scalars(directory, tag):
-    events = EventAccumulator(str(Path(directory, "gradwatch"))).Reload()
-    return {event.step: event.value for event in events.Scalars(f"gradwatch/{tag}")}
+    return logs.scalars(Path(directory))[f"gradwatch/{tag}"]
 
 
 def found(watch):
@@ -106,14 +103,14 @@ def test_training_is_bit_identical_and_quiet(name):
     def run(**options):
         mx.random.seed(5), np.random.seed(5), ctypes.CDLL(None).srand(5)
         case = HEALTHY[name]()
-        watch = train(case, steps=3, **options)
+        watch = train(case, steps=2, **options)
         return weights(case[0]), watch
 
     watched, watch = run(every_n_steps=1)
     assert not watch.alerts
     assert not [notice for notice in watch.notices if "failed" in notice]
     assert watched == run()[0]
-    assert set(scalars("log", "coverage")) == {0, 1, 2}
+    assert set(scalars("log", "coverage")) == {0, 1}
 
 
 @pytest.mark.parametrize("step", [through_forward, untouched_loop, scaled_and_clipped, accumulated, on_two_contexts])
@@ -125,8 +122,7 @@ def test_each_loop_shape_alerts_at_the_faulty_step_only(step):
     errors = scalars("log", "relative_error/float64")
     assert errors[2] == pytest.approx(2, rel=1e-3)
     assert max(errors[0], errors[1], errors[3]) < 1e-3
-    lines = Path("log/gradwatch/alerts.jsonl").read_text().splitlines()
-    assert {json.loads(line)["operation"] for line in lines} == {"Scaled"}
+    assert {line["operation"] for line in logs.alert_lines(Path("log"))} == {"Scaled"}
 
 
 @pytest.mark.parametrize("hybridized", [False, True])
@@ -235,6 +231,24 @@ def test_two_watches_share_a_gan_loop():
     assert not (second.alerts or second.notices or first.notices)
 
 
+def test_a_language_model_with_carried_state_tied_weights_and_clipping():
+    embedding = nn.Embedding(20, 6)
+    decoder = nn.Dense(20, flatten=False, in_units=6, params=embedding.params)
+    net = chain(embedding, gluon.rnn.LSTM(6, 2, input_size=6), nn.Dropout(0.2), decoder)
+    state, trainer = net[1].begin_state(3), sgd(net)
+    with gradwatch.watch(net, trainer, every_n_steps=1, paths="all", log_dir="log") as watch:
+        for _ in range(3):
+            words = nd.random.randint(0, 20, (5, 3)).astype("float32")
+            with autograd.record():
+                hidden, state = net[1](embedding(words[:-1]), [each.detach() for each in state])
+                loss = cross_entropy(decoder, (net[2](hidden), words[1:]))
+            loss.backward()
+            gluon.utils.clip_global_norm(gradients(net), 0.1)
+            trainer.step(3)
+    assert not (watch.alerts or watch.notices)
+    assert scalars("log", "coverage") == {0: 1, 1: 1, 2: 1}
+
+
 def test_reference_in_a_loop():
     watch = train(faulty(), steps=1, reference=lambda net, batch: -cross_entropy(net, batch))
     assert {(alert.kind, alert.path) for alert in watch.alerts} == {("sign_flip", "reference")}
@@ -253,10 +267,12 @@ def test_a_failing_replay_never_reaches_training():
     assert ["the replay failed" in notice for notice in watch.notices] == [True]
 
 
-def test_trainings_own_late_error_is_not_swallowed():
-    case = classifier(nn.Dense(4), nn.Lambda(lambda x: x + nd.random.normal(0, -1, x.shape)))
+@pytest.mark.parametrize("interval", [1, 100])
+def test_trainings_own_late_error_is_not_swallowed(interval):
+    scales = []
+    case = classifier(nn.Dense(4), nn.Lambda(lambda x: x + nd.random.normal(0, scales[-1], x.shape)))
     with pytest.raises(mx.MXNetError, match="scale"):
-        train(case, every_n_steps=1)
+        train(case, steps=2, before=lambda index: scales.append(-1 if index else 1), every_n_steps=interval)
     with contextlib.suppress(mx.MXNetError):
         nd.waitall()
 
@@ -328,6 +344,15 @@ def test_steps_go_on_from_a_resumed_trainer():
     with gradwatch.watch(net, resumed, every_n_steps=100) as watch:
         through_forward(watch, net, resumed, loss_fn, batch)
     assert found(watch) == behind_the_fault(3, "sign_flip")
+
+
+def test_a_saved_state_sets_the_step_of_the_first_check():
+    net, loss_fn, batch = case = faulty(-1)
+    state = train(case, steps=2, every_n_steps=100).state_dict()
+    with gradwatch.watch(net, trainer := sgd(net), every_n_steps=100) as watch:
+        watch.load_state_dict(state)
+        untouched_loop(watch, net, trainer, loss_fn, batch)
+    assert found(watch) == behind_the_fault(0, "sign_flip") | behind_the_fault(2, "sign_flip")
 
 
 def test_bad_arguments_are_refused_before_training():

@@ -54,9 +54,10 @@ def test_a_layer_used_many_times_accumulates_wrongly():
 @pytest.mark.skipif(IS_LAST_RELEASE or not HAS_MKLDNN, reason="a bug of mxnet-mkl 1.6.0")
 def test_a_stacked_lstm_misplaces_its_bias_gradients():
     """mxnet#17818."""
-    alert = alerts(chain(rnn.LSTM(6, 2, prefix="r_")), squares, samples(3, 2, 4)[0])["r_l1_h2h_bias"]
-    assert (alert.operation, alert.module) == ("RNN", "r")
-    assert "recurrent cells" in alert.message
+    found = alerts(chain(rnn.LSTM(6, 2, prefix="r_")), squares, samples(3, 2, 4)[0])
+    # They hold leftover memory, so the kind varies, and a NaN in one ends the check.
+    assert set(found) <= {"r_l0_h2h_bias", "r_l1_h2h_bias"}
+    assert {(alert.operation, alert.module) for alert in found.values()} == {("RNN", "r")}
 
 
 @last_release
@@ -95,6 +96,28 @@ def test_prelu_is_wrong_only_when_hybridized():
     assert alerts(net, loss_fn, batch, paths=["eager"])["p_alpha"].path == "eager"
 
 
+def test_batch_norm_in_predict_mode_with_a_backward_pass_in_train_mode():
+    def loss_fn(net, x):
+        with autograd.predict_mode():
+            return squares(net, x)
+
+    alert = alerts(chain(nn.Dense(3, prefix="d_"), nn.BatchNorm()), loss_fn, samples(6, 2)[0])["d_weight"]
+    assert alert.operation == "BatchNorm"
+    assert "different modes" in alert.message
+
+
+def test_a_function_whose_first_input_takes_no_gradient():
+    class Sum(autograd.Function):
+        def forward(self, left, right):
+            return left + right
+
+        def backward(self, gradient):
+            return gradient, gradient
+
+    net = chain(nn.Dense(3, prefix="d_"), nn.Lambda(lambda x: Sum()(nd.ones(x.shape), x)))
+    assert alerts(net, squares, samples(6, 2)[0])["d_weight"].operation == "Sum"
+
+
 class FlipsWhenAlone(mx.operator.CustomOp):
     def forward(self, is_train, req, in_data, out_data, aux):
         self.assign(out_data[0], req[0], in_data[0] - in_data[1])
@@ -125,3 +148,4 @@ def test_stand_in_for_a_sign_flip_that_needs_the_other_input_frozen():
     net[0].collect_params().setattr("grad_req", "null")
     alert = alerts(net, loss_fn, x)["right_weight"]
     assert (alert.kind, alert.operation) == ("sign_flip", "test_flips_when_alone")
+    assert "when every input of this operator takes a gradient" in alert.message
