@@ -43,6 +43,8 @@ def _symptom(verdict: Verdict) -> str:
         return f"has the wrong size ({gap.scale:.5g} times that by {path}; {explained})"
     if gap.error == math.inf:
         return f"has a gradient of norm {gap.norm:.3g} where {path} has none"
+    if path == "reduction":
+        return "has another gradient than on the other ranks"
     if math.isnan(gap.error):
         return f"has a gradient that {path} refuses to compute"
     return f"is {percent(gap.error)} off (cosine {gap.cosine:.3f} against {path}; {explained})"

@@ -26,7 +26,7 @@ NARROWING_SECONDS = 10.0  # one fault can reach hundreds of parameters, and each
 class Objective(Protocol):
     """A float64 loss around one point, with its random draws and detached values held fixed.
 
-    Choose a point slightly off the real weights: those often sit exactly on a kink (a zero bias before ReLU).
+    Real weights often sit exactly on a kink (a zero bias before ReLU); a point slightly off them does not.
     """
 
     @property
@@ -88,6 +88,10 @@ class Outcome:
     """The loss is too rough or too flat for any step size."""
     truncated: bool = False
     """Time ran out while narrowing, so more parameters may be affected."""
+
+    @property
+    def agrees(self) -> bool:
+        return bool(self.verdicts) and not any(verdict.kind for verdict in self.verdicts)
 
 
 def differentiate(objective: Objective, names: Sequence[str]) -> Outcome:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from gradwatch import differences
 from gradwatch.causes import SENTINEL, Cause, describe_error, explanation, headline, percent
 from gradwatch.gap import Gap, norm
+from gradwatch.memory import NeedsOperators
 from gradwatch.options import Options
 from gradwatch.outputs.bundles import Bundles
 from gradwatch.records import Alert, Kind, NotCheckable, Notice, Report, Skipped
@@ -48,6 +49,7 @@ class Examination:
         self.alerts: list[Alert] = []
         self.notices: dict[str, Notice] = {}
         self.skipped: list[Skipped] = []
+        self.needs_operators = False
         self._history, self._rank = history, rank
         self._accounted: set[str] = set()
         self._covered: set[str] = set()
@@ -86,10 +88,15 @@ class Examination:
 
     def differentiate(self, objective: differences.Objective, names: Sequence[str] | None = None) -> list[Verdict]:
         """The same for finite differences. Parameters that already have a cause are left out."""
-        names = [name for name in (self.names if names is None else names) if name not in self._accounted]
+        names = self.unaccounted(self.names if names is None else names)
         if not names:
             return []
-        outcome = differences.differentiate(objective, names)
+        return self.adopt(differences.differentiate(objective, names))
+
+    def unaccounted(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if name not in self._accounted]
+
+    def adopt(self, outcome: differences.Outcome) -> list[Verdict]:
         self.verdicts += outcome.verdicts
         if outcome.inconclusive:
             self.skip("the loss is too rough or too flat around these weights for any step size", differences.PATH)
@@ -144,8 +151,10 @@ class Examination:
         try:
             yield
         except NotCheckable as reason:
+            self.needs_operators |= isinstance(reason, NeedsOperators) and path in (None, "float64")
             self.skip(str(reason), path)
         except Exception as error:
+            self.needs_operators |= _is_out_of_memory(error) and path in (None, "float64")
             self.skip(f"the replay failed with {describe_error(error)}. {_remedy(error)}", path)
 
     @property
@@ -168,9 +177,10 @@ class Examination:
         if lossy:
             worst = max(lossy, key=lambda verdict: verdict.gap.error)
             self.notice(
-                f"step {self.step}: 16-bit rounding moves {len(lossy)} gradients by over "
+                f"step {self.step}: rounding moves {len(lossy)} gradients by over "
                 f"{percent(NOTEWORTHY_PRECISION_LOSS)}, {worst.parameter} most ({percent(worst.gap.error)}). "
-                "This is precision loss, not a fault; if training suffers, keep those layers in float32.",
+                "This is precision loss, from 16 bits or a saturated sigmoid, tanh or softmax. If training suffers, "
+                "widen those layers or use a loss that takes logits.",
                 key="precision loss",
             )
 
@@ -182,9 +192,13 @@ def _nearest_first(faults: list[Verdict], cause: Cause) -> list[Verdict]:
     return [fault for _, fault in sorted(zip(owners, faults, strict=True), key=lambda pair: pair[0] != nearest)]
 
 
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or any(words in str(error) for words in ("out of memory", "allocate memory"))
+
+
 def _remedy(error: Exception) -> str:
     text = str(error).lower()
-    if isinstance(error, MemoryError) or "memory" in text:
+    if _is_out_of_memory(error):
         return "Free some memory, or use a smaller batch."
     if "double" in text or "float64" in text:
         return 'If an operator has no float64 kernel, paths=["native"] checks at training precision.'

@@ -13,6 +13,10 @@ _CGROUPS = (
 )
 
 
+class NeedsOperators(NotCheckable):
+    """The whole step cannot be replayed, though single operators could be."""
+
+
 def free_host_bytes() -> float:
     """Infinite where the system does not say."""
     free = math.inf
@@ -27,7 +31,7 @@ def free_host_bytes() -> float:
 
 def require(needed: float, free: float) -> None:
     if needed > 0.8 * free:
-        raise NotCheckable(
+        raise NeedsOperators(
             f"a replay needs about {needed / 2**30:.1f} GiB of memory and {free / 2**30:.1f} GiB is free. "
             "Free some memory, or use a smaller batch."
         )

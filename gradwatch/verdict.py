@@ -152,7 +152,8 @@ def judge(trial: Trial, names: Collection[str], explained: Explained) -> list[Ve
 
 def _sample(trial: Trial, name: str) -> tuple[list[float], list[float]]:
     sides = [trial.observed.get(name), trial.reference.get(name)]
-    observed, reference = ([] if side is None else side[:: len(side) // SAMPLED_VALUES | 1].tolist() for side in sides)
+    values: list[list[float]] = [[] if v is None else v[:: len(v) // SAMPLED_VALUES | 1].tolist() for v in sides]
+    observed, reference = values
     return observed or [0.0] * len(reference), reference or [0.0] * len(observed)
 
 
@@ -256,7 +257,7 @@ def _confirm_steady(trial: Trial, suspects: list[Verdict], least: float = FLOOR)
         name, gap = verdict.parameter, verdict.gap
         blur = norm(difference(blurred.get(name), trial.reference.get(name))) if blurred else 0.0
         if gap.distance < STEADY * blur:
-            yield verdict.as_rounding()
+            yield verdict.as_rounding(precision_loss=True)
         else:
             yield verdict.as_fault(max(ratio(blur, gap.reference_norm), rolls[name].noise))
 

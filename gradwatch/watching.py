@@ -1,7 +1,8 @@
 """What `gradwatch.watch` returns, whatever the framework."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -18,7 +19,8 @@ class Stop(GradientError):
 class Watch(ABC):
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
-        self._closed = False
+        self._step = 0
+        self._closed = self._failed = False
 
     @property
     def alerts(self) -> list[Alert]:
@@ -36,6 +38,15 @@ class Watch(ABC):
         """Runs `loss.backward()`. Gluon loops that clip use it to mark where the gradient is still whole."""
         loss.backward()
 
+    def state_dict(self) -> dict[str, Any]:
+        """The step count and the alert history, as plain values to put in a checkpoint."""
+        return {**self._monitor.state_dict(), "step": self._step}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Call it before the first step of a resumed run, so that the plots go on at the right step."""
+        self._monitor.load_state_dict(state)
+        self._step = state.get("step", self._step)
+
     @abstractmethod
     def _detach(self) -> None:
         """Removes every hook."""
@@ -44,8 +55,10 @@ class Watch(ABC):
         """Stops watching and prints the summary. Leaving the `with` block does this."""
         if not self._closed:
             self._closed = True
-            self._detach()
-            self._monitor.close()
+            try:
+                self._detach()
+            finally:
+                self._monitor.close()
 
     def __enter__(self) -> "Watch":
         return self
@@ -53,5 +66,7 @@ class Watch(ABC):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> bool:
-        self.close()
+        self._failed = error is not None and not isinstance(error, GradientError)
+        with suppress(Stop):  # a last background check may ask for it
+            self.close()
         return isinstance(error, Stop)

@@ -1,7 +1,7 @@
 """The callback for `lightning` and `pytorch_lightning`."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from importlib.util import find_spec
@@ -13,11 +13,12 @@ from torch.optim import Optimizer
 from gradwatch.monitor import Monitor, new_run_directory
 from gradwatch.options import Options
 from gradwatch.policy import Action
-from gradwatch.pytorch.recorder import Step
+from gradwatch.pytorch import team
 from gradwatch.pytorch.session import Session
 from gradwatch.pytorch.sites import parameters_by_name
 from gradwatch.pytorch.updates import UpdateHooks, innermost
-from gradwatch.records import Alert, Notice
+from gradwatch.pytorch.window import Step, loss_in
+from gradwatch.records import Alert, GradientError, Notice
 from gradwatch.taps import overridden
 
 _PACKAGES = [name for name in ("lightning.pytorch", "pytorch_lightning") if find_spec(name.partition(".")[0])]
@@ -35,10 +36,12 @@ class GradWatchCallback(_Callback):
     """Checks gradients while `Trainer.fit` runs. docs/options.md lists the options."""
 
     def __init__(self, **options: Any) -> None:
-        self._options = Options.parse(options)
+        self._options = Options(**options)  # spelled so, LightningCLI can see the options
         self.alerts: list[Alert] = []
         self.notices: list[Notice] = []
         self._fit: _Fit | None = None
+        self._resumed: dict[str, Any] = {}
+        self._final_state: dict[str, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_fit": None}
@@ -48,8 +51,17 @@ class GradWatchCallback(_Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._finish()
-        self._fit = _Fit(trainer, pl_module, Monitor(self._options, _log_directory(trainer)))
-        self.alerts, self.notices = self._fit.monitor.alerts, self._fit.monitor.notices
+        monitor = Monitor(self._options, _log_directory(trainer), team.rank(), mirror=_mirror(trainer))
+        if self._resumed:
+            monitor.load_state_dict(self._resumed)
+        self._fit, self._resumed = _Fit(trainer, pl_module, monitor), {}
+        self.alerts, self.notices = monitor.alerts, monitor.notices
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._fit.monitor.state_dict() if self._fit else self._resumed or self._final_state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._resumed = state_dict
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._fit:
@@ -67,12 +79,15 @@ class GradWatchCallback(_Callback):
         self._finish()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._finish()
+        self._finish(failed=not isinstance(exception, GradientError))
 
-    def _finish(self) -> None:
+    def _finish(self, failed: bool = False) -> None:
         fit, self._fit = self._fit, None
         if fit:
-            fit.close()
+            try:
+                fit.close(failed)
+            finally:
+                self._final_state = fit.monitor.state_dict()
 
 
 def _package_of(trainer: Any) -> Any:
@@ -86,13 +101,32 @@ def _log_directory(trainer: Any) -> Any:
     return new_run_directory("." if "://" in trainer.default_root_dir else trainer.default_root_dir)
 
 
+def _mirror(trainer: Any) -> Callable[[int, Mapping[str, float]], None]:
+    """TensorBoard gets an event file of gradwatch's own; the trainer's other loggers get the scalars."""
+    board = _package_of(trainer).loggers.TensorBoardLogger
+
+    def log(step: int, scalars: Mapping[str, float]) -> None:
+        for logger in trainer.loggers:
+            if not isinstance(logger, board):
+                logger.log_metrics(dict(scalars), step)
+
+    return log
+
+
+def _unsupported_strategy(trainer: Any) -> str | None:
+    strategy, known = trainer.strategy, _package_of(trainer).strategies
+    supported = isinstance(strategy, known.SingleDeviceStrategy | known.DDPStrategy | known.ModelParallelStrategy)
+    return None if supported and not isinstance(strategy, known.DeepSpeedStrategy) else type(strategy).__name__
+
+
 class _Fit:
     def __init__(self, trainer: Any, module: Any, monitor: Monitor) -> None:
         self.monitor = monitor
-        self._trainer, self._module, self._session = trainer, module, Session(module, monitor)
+        self._trainer, self._module = trainer, module
+        self._session = Session(module, monitor, trainer.strategy.model, _unsupported_strategy(trainer))
         self._hooks: dict[int, UpdateHooks] = {}
         self._batch_scope = ExitStack()
-        self._dropping = self._updated = False
+        self._dropping = self._updated = self._after_clipping = False
         self._scales: list[float] = []
 
     @property
@@ -112,7 +146,7 @@ class _Fit:
             # Here the batch and the model are as every other callback has left them.
             training_step, backward = strategy.training_step, strategy.backward
             self._batch_scope.enter_context(overridden(strategy, "training_step", self._watched(training_step)))
-            if self._session.recorder and not self._module.automatic_optimization:
+            if self._session.due and not self._module.automatic_optimization:
                 self._batch_scope.enter_context(overridden(strategy, "backward", self._noting_scale(backward)))
 
     def end_batch(self) -> None:
@@ -122,24 +156,34 @@ class _Fit:
             self._session.end()
 
     def before_update(self, optimizer: Optimizer) -> None:
+        self._updated = True
+        clips = self._trainer.gradient_clip_val and self._trainer.gradient_clip_algorithm in (None, "norm")
+        # Clipping is about to compute the very norm that the sentinel needs. A scaler may skip the optimizer's hooks.
+        self._after_clipping = bool(clips) and not (self._session.due or self._scaler)
+        if not self._after_clipping:
+            self._decide(optimizer)
+
+    def _decide(self, optimizer: Optimizer) -> None:
         if self._session.step is None:
             return
-        self._updated, scaler = True, self._scaler
         fused = bool(getattr(optimizer, "_step_supports_amp_scaling", False))  # these unscale as they step
-        action = self._session.before_update(optimizer, scaler, scaled=fused)
+        action = self._session.before_update(optimizer, self._scaler, scaled=fused)
         self._dropping = action is not Action.CONTINUE
         if action is Action.STOP:
             self._trainer.should_stop = True
 
     def _should_drop(self, optimizer: Optimizer) -> bool:
+        if self._after_clipping:
+            self._after_clipping = False
+            self._decide(optimizer)
         return self._dropping
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
         self._batch_scope.close()
         for hooks in self._hooks.values():
             hooks.remove()
         try:
-            self._session.close()
+            self._session.close(failed)
         finally:
             self.monitor.close()
 
@@ -149,7 +193,9 @@ class _Fit:
             trainer, progress = self._trainer, self._trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
             roots = [*trainer.optimizers, *(each.scheduler for each in trainer.lr_scheduler_configs), progress]
             roots += [type(self._module).training_step, self.monitor.options.reference]
-            step = Step(self._replayed_step, roots, lambda update: self._inert(update, scales), lambda args: args[0])
+            step = Step(
+                self._replayed_step, roots, loss_in, lambda update: self._inert(update, scales), lambda args: args[0]
+            )
             return self._session.forward(step, args, lambda: training_step(*args))
 
         return watched

@@ -10,10 +10,10 @@ from torch import Tensor
 from gradwatch.causes import Cause
 from gradwatch.examination import Examination
 from gradwatch.pytorch import private
-from gradwatch.pytorch.recorder import Entry
 from gradwatch.pytorch.replay import RecordedStep
 from gradwatch.pytorch.routes import ALL_DROPOUT, FLOAT64, TRAINING
 from gradwatch.pytorch.trials import ReplayTrial, Subject, in_float64
+from gradwatch.pytorch.window import Entry
 from gradwatch.records import NotCheckable
 
 PATH = "accumulation"
@@ -21,7 +21,7 @@ PATH = "accumulation"
 
 def compare(examination: Examination, step: RecordedStep, subject: Subject) -> None:
     edited = any(reset is not None for entry in step.entries for reset in entry.resets.values())
-    if edited or any(entry.factor is None or entry.forward.backwards for entry in step.entries):
+    if edited or any(not entry.factors or entry.forward.backwards for entry in step.entries):
         raise NotCheckable("the loop edits gradients between micro-batches, or calls backward inside the step.")
 
     def summed(subject: Subject) -> Mapping[str, Tensor]:
@@ -46,9 +46,11 @@ def compare(examination: Examination, step: RecordedStep, subject: Subject) -> N
 
 def _as_one_batch(step: RecordedStep, subject: Subject) -> RecordedStep:
     first = step.entries[0]
-    factors = [entry.factor for entry in step.entries if entry.factor is not None]
+    factors = [factor for entry in step.entries for factor in entry.factors.values()]
     flattened = [private.tree_flatten(entry.forward.batch) for entry in step.entries]
-    if any(factor.numel() != 1 for factor in factors) or any(shape != flattened[0][1] for _, shape in flattened):
+    if sum(factor.numel() for factor in factors) != len(step.entries) or any(
+        shape != flattened[0][1] for _, shape in flattened
+    ):
         raise NotCheckable("the micro-batches cannot be joined into one.")
     columns = zip(*(leaves for leaves, _ in flattened), strict=True)
     batch = private.tree_unflatten([_join(step, column) for column in columns], flattened[0][1])
@@ -57,10 +59,14 @@ def _as_one_batch(step: RecordedStep, subject: Subject) -> RecordedStep:
     def on_whole_batch(_: Any) -> Any:
         return function(private.tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, batch))
 
-    whole = replace(step, entries=[Entry(first.forward, sum(factors[1:], factors[0]))], substitute=on_whole_batch)
+    whole = replace(
+        step,
+        entries=[Entry(first.forward, dict.fromkeys(first.factors, sum(factors[1:], factors[0])))],
+        substitute=on_whole_batch,
+    )
     loss, parts = float(Subject(whole, subject.route).twin.losses[0]), [float(each) for each in step.losses]
     if abs(loss - sum(parts)) < abs(loss - sum(parts) / len(parts)):  # the loss is a sum over samples, not a mean
-        return replace(whole, entries=[Entry(first.forward, factors[0])])
+        return replace(whole, entries=[Entry(first.forward, first.factors)])
     return whole
 
 

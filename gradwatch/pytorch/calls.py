@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 
 from gradwatch.pytorch import private
 from gradwatch.pytorch.ambient import Modes, RandomStates, autocast_off, torch_generators
-from gradwatch.pytorch.intercept import Interceptor, Operation, map_leaves, map_tensors, tensors_in
+from gradwatch.pytorch.intercept import Interceptor, Operation, distinct, map_leaves, map_tensors, tensors_in
 from gradwatch.pytorch.replay import Run, Setup, objective_of, quarantine
 from gradwatch.pytorch.sites import Site
 
@@ -23,10 +23,6 @@ class Slot:
     """Stands for one of a call's tensors in its arguments."""
 
     index: int
-
-
-def distinct(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return list({id(tensor): tensor for tensor in tensors}.values())
 
 
 def pattern(like: Tensor) -> Tensor:
@@ -67,6 +63,19 @@ class Call:
     def leaves(self) -> dict[str, Tensor]:
         return {str(index): self.inputs[index] for index in self.trainable}
 
+    @property
+    def hand_written(self) -> bool:
+        """A user's `autograd.Function` or registered operator."""
+        home = getattr(self.function, "__module__", None) or ""
+        registered = home.startswith("torch._ops.") and home != "torch._ops.aten"
+        return registered or (self.custom is not None and not self.custom.__module__.startswith("torch."))
+
+    def enter(self, index: int, gradient: Tensor) -> None:
+        self.incoming[index] = gradient + self.incoming[index] if index in self.incoming else gradient.clone()
+
+    def leave(self, name: str, gradient: Tensor) -> None:
+        self.outgoing[name] = gradient + self.outgoing[name] if name in self.outgoing else gradient.clone()
+
     def run(self, setup: Setup) -> Run:
         interceptor = Interceptor(setup.route, setup.listener) if setup.listener else None
 
@@ -95,13 +104,23 @@ class Call:
         outputs = outputs_of(self.name, args, self.function(*args, **kwargs))
         for _ in range(self.order):
             outputs = [each for each in outputs if each.requires_grad]
-            slopes = torch.autograd.grad(outputs, leaves, list(map(pattern, outputs)), True, True, allow_unused=True)
+            slopes = torch.autograd.grad(
+                outputs, leaves, [pattern(t) * (1 + t) for t in outputs], True, True, allow_unused=True
+            )
             outputs = [each for each in slopes if each is not None and each.requires_grad]
         return outputs
 
 
 def outputs_of(name: str, args: Sequence[Any], result: Any) -> list[Tensor]:
     return tensors_in(args[0] if name == "__setitem__" else result)
+
+
+class Receiver(Protocol):
+    def enter(self, index: int, gradient: Tensor) -> None:
+        """Gradient reaches one of the call's outputs."""
+
+    def leave(self, name: str, gradient: Tensor) -> None:
+        """The call sends gradient on to one of its leaves."""
 
 
 class Wiring:
@@ -112,7 +131,7 @@ class Wiring:
         self.edges: dict[Edge, int] = {(edge.node, edge.output_nr): index for index, edge in edges.items()}
         self._first = private.next_sequence_number()
 
-    def attach(self, call: Call, outputs: Sequence[Tensor], listening: Callable[[], bool]) -> bool:
+    def attach(self, outputs: Sequence[Tensor], receiver: Receiver, listening: Callable[[], bool]) -> bool:
         """False if the call's own nodes cannot be told from the rest, as after a write to a view."""
         ends = {i: (each.grad_fn, each.output_nr) for i, each in enumerate(outputs) if each.grad_fn is not None}
         ends = {index: end for index, end in ends.items() if self._is_inner(end[0])}
@@ -120,16 +139,18 @@ class Wiring:
         if not exits or any(index is None for _, _, index in exits):
             return False
 
-        def add(into: dict[Any, Tensor], key: object, gradient: Tensor | None) -> None:
-            if gradient is not None and listening():
-                with private.without_function_modes():
-                    gradient = gradient.detach()
-                    into[key] = into[key] + gradient if key in into else gradient.clone()
+        def hook(deliver: Callable[[Any, Tensor], None], key: object, slot: int) -> Callable[..., None]:
+            def read(gradients: Sequence[Tensor | None], *_: object) -> None:
+                if (gradient := gradients[slot]) is not None and listening():
+                    with private.without_function_modes():
+                        deliver(key, gradient.detach())
+
+            return read
 
         for index, (node, slot) in ends.items():
-            node.register_prehook(lambda entering, index=index, slot=slot: add(call.incoming, index, entering[slot]))
+            node.register_prehook(hook(receiver.enter, index, slot))
         for node, slot, target in exits:
-            node.register_hook(lambda leaving, _, slot=slot, name=str(target): add(call.outgoing, name, leaving[slot]))
+            node.register_hook(hook(receiver.leave, str(target), slot))
         return True
 
     def _is_inner(self, node: Node) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
+from gradwatch import differences
 from gradwatch.causes import Cause
 from gradwatch.examination import Examination
 from gradwatch.gap import Gap
@@ -13,11 +14,11 @@ from gradwatch.pytorch import accumulation
 from gradwatch.pytorch.localise import derivative, disagreement, nonfinite
 from gradwatch.pytorch.localise.search import Scene, blame
 from gradwatch.pytorch.objective import Objective
-from gradwatch.pytorch.recorder import Window
 from gradwatch.pytorch.replay import RecordedStep
 from gradwatch.pytorch.routes import ALL_DROPOUT, FLOAT64, TRAINING, Route
 from gradwatch.pytorch.subject import establish, loss_gap
 from gradwatch.pytorch.trials import Flat, Reference, ReplayTrial, Subject, in_float64, without_cast_cache
+from gradwatch.pytorch.window import Window, loss_in
 from gradwatch.records import NotCheckable, list_names
 from gradwatch.verdict import FLOAT32_UNIT
 
@@ -28,7 +29,9 @@ def examine(examination: Examination, model: nn.Module, parameters: Mapping[str,
             raise window.failure
         if not window.entries:
             raise NotCheckable("no backward pass went through the watched loss. Return the loss that you optimize.")
-        scene = Scene(RecordedStep(window.entries, parameters), model, window.compiled)
+        scene = Scene(
+            RecordedStep(window.entries, parameters, wanted=frozenset(examination.names)), model, window.compiled
+        )
         nonfinite.explain(examination, scene, nonfinite.among(window.gradients, examination.names))
         if leftovers := [name for name in examination.names if name in window.leftovers]:
             examination.notice(
@@ -130,19 +133,37 @@ class Check:
         accumulation.compare(self.examination, self.scene.step, self.subject)
 
     def finite_difference(self) -> None:
-        step = self.scene.step.part(-1)
-        objective = Objective(step, self.examination.names, self.subject.route.muted)
-        written = [name for name in self.examination.names if name not in objective.names]
-        if written and not step.entries[0].forward.updates:
-            self.examination.skip("the step overwrites them.", "finite_difference", written)
-        faults = self.examination.differentiate(objective, objective.names)
-        blame(self.examination, faults, derivative.search(replace(self.scene, step=step), objective, faults))
+        examination, scene = self.examination, replace(self.scene, step=self.scene.step.part(-1))
+        if not (names := examination.unaccounted(examination.names)):
+            return
+        exact = Objective(scene.step, names, self.subject.route.muted, shift=0)
+        if (written := [name for name in names if name not in exact.names]) and not scene.step.entries[
+            0
+        ].forward.updates:
+            examination.skip("the step overwrites them.", differences.PATH, written)
+        if not exact.names:
+            return
+        outcome = differences.differentiate(exact, exact.names)
+        if outcome.agrees:
+            examination.adopt(outcome)
+            return
+        # Weights often sit exactly on a kink (a zero bias before ReLU), where any slope between two is right.
+        nearby = Objective(scene.step, exact.names, self.subject.route.muted)
+        if faults := examination.differentiate(nearby, nearby.names):
+            blame(examination, faults, derivative.search(scene, nearby, faults))
+        elif faults := examination.pending(outcome.verdicts):
+            for claimed, cause in derivative.search(scene, exact, faults):
+                if cause.operation and not derivative.has_kinks(cause.operation):
+                    examination.blame(examination.adopt(differences.Outcome(list(claimed))), cause)
+                break
 
     def reference(self) -> None:
         step, model, other = self.scene.step, self.scene.model, self.examination.options.reference
         assert other is not None
-        if any(entry.factor is None for entry in step.entries):
-            raise NotCheckable("under manual optimization the step has no single loss to compare it with.")
+        if not all(entry.factors and entry.forward.step.outputs is loss_in for entry in step.entries):
+            raise NotCheckable(
+                "it needs a step that returns one loss, as with watch.forward or automatic optimization."
+            )
         user_batch = step.entries[0].forward.step.user_batch
         second = replace(step, substitute=lambda batch: other(model, user_batch(batch)))
         subject = self.subject

@@ -1,6 +1,6 @@
 """Questions about an autograd graph."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
 from torch import Tensor
@@ -20,15 +20,17 @@ def notes_on(node: Node) -> dict[str, Any]:
     return cast(dict[str, Any], node.metadata)
 
 
-def walk(starts: Iterable[Node | None], stop_at: Container[Node] = ()) -> Iterator[Node]:
-    """Every node that gradient flows to from `starts` without passing a node in `stop_at`."""
+def walk(starts: Iterable[Node | None], stops: Callable[[Node, int], object] | None = None) -> Iterator[Node]:
+    """Every node that gradient flows to from `starts`, except along the edges for which `stops` is true."""
     stack, seen = list(starts), set()
     while stack:
         node = stack.pop()
-        if node is not None and node not in seen and node not in stop_at:
+        if node is not None and node not in seen:
             seen.add(node)
             yield node
-            stack.extend(following for following, _ in node.next_functions)
+            stack.extend(
+                after for after, number in node.next_functions if after and not (stops and stops(after, number))
+            )
 
 
 def leaves(nodes: Iterable[Node]) -> list[Tensor]:

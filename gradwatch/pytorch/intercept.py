@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +36,10 @@ def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, tuple | list):
         return [tensor for item in value for tensor in tensors_in(item)]
     return tensors_in(list(value.values())) if isinstance(value, dict) else []
+
+
+def distinct(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return list({id(tensor): tensor for tensor in tensors}.values())
 
 
 def rebuilt(like: Any, items: list[Any]) -> Any:
@@ -102,7 +106,7 @@ class Interceptor(TorchFunctionMode):
         super().__init__()
         self._route, self._listener = route, listener
         self._calls: Counter[Hashable] = Counter()
-        self._active = False
+        self.is_on_stack = self._muted = False
 
     @contextmanager
     def forward(self) -> Iterator[None]:
@@ -117,41 +121,52 @@ class Interceptor(TorchFunctionMode):
 
     @contextmanager
     def _pushed(self) -> Iterator[None]:
-        was_active = self._active
-        functions = private.functions_tapped(self._apply) if self._listener.sees_functions else nullcontext()
-        with nullcontext() if was_active else self, functions:
+        if self.is_on_stack:
+            yield
+            return
+        with private.functions_tapped(self._apply) if self._listener.sees_functions else nullcontext():
+            private.push_function_mode(self)
             try:
-                self._active = True
+                self.is_on_stack = True
                 yield
             finally:
-                self._active = was_active
+                self.is_on_stack = False
+                private.remove_function_mode(self)
 
     def _apply(self, custom: type, proceed: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not (self._active and private.is_top_function_mode(self)):
+        if self._muted or not private.is_function_mode_on(self):
             return proceed(*args, **kwargs)
 
         def run(operation: Operation) -> Any:
-            with self:
+            with self._muting(False):
                 return operation.function(*operation.args, **operation.kwargs)
 
-        with private.top_function_mode_popped():
+        with self._muting(True):  # the listener's own work is no part of the step
             operation = self._describe(custom.__name__, proceed, args, kwargs)
             operation.custom = custom
             return self._listener.call(operation, run)
 
+    @contextmanager
+    def _muting(self, muted: bool) -> Iterator[None]:
+        before, self._muted = self._muted, muted
+        try:
+            yield
+        finally:
+            self._muted = before
+
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        was_active, self._active = self._active, False  # torch pops a mode while its handler runs
+        was_on, self.is_on_stack = self.is_on_stack, False  # torch pops a mode while its handler runs
         try:
             name = getattr(func, "__name__", "").partition(".")[0]
             if name == "__get__" and getattr(func.__self__, "__name__", None) in ("data", "T", "mT", "real", "imag"):
                 name = func.__self__.__name__
-            if name in _PASSIVE:
+            if name in _PASSIVE or self._muted:
                 return func(*args, **kwargs or {})
             return self._listener.call(self._describe(name, func, args, kwargs or {}), self._run)
         finally:
-            self._active = was_active
+            self.is_on_stack = was_on
 
     def _describe(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Operation:
         caller: Any = sys._getframe(2)

@@ -60,14 +60,16 @@ class Holding(Listener):
 class Objective:
     """Implements `differences.Objective`."""
 
-    def __init__(self, program: Program, names: list[str], muted: frozenset[str] = frozenset()) -> None:
+    def __init__(
+        self, program: Program, names: list[str], muted: frozenset[str] = frozenset(), shift: float = SHIFT
+    ) -> None:
         leaves = program.leaves
         self._program = program
         self._route = replace(FLOAT64, cpu=any(leaf.is_mps for leaf in leaves.values()), muted=muted)
         self._point = {name: self._route.convert(leaves[name]) for name in names if is_plain(leaves[name])}
         self._sizes = {name: _sizes(value) for name, value in self._point.items()}
         for name, value in self._point.items():
-            self._point[name] = value + SHIFT * _shaped(self.direction(name, -1), value)
+            self._point[name] = value + shift * _shaped(self.direction(name, -1), value)
         self._held: dict[Hashable, Any] = {}
         base = self.run({}, Holding(self._held, recording=True), backward=True)
         self.gradients = Flat(base.gradients, self._point)

@@ -1,8 +1,10 @@
 """Every private torch API that gradwatch relies on. tests/pytorch/test_private.py pins what each is assumed to do."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from importlib import import_module
+from operator import attrgetter
 from typing import Any, cast
 
 import torch
@@ -18,7 +20,14 @@ __all__ = ["TorchDispatchMode", "tree_flatten", "tree_leaves", "tree_map", "tree
 engine = Tap(torch.autograd, "_engine_run_backward")
 """Sees each backward pass as (roots, root gradients, retain, create_graph, inputs, ..., accumulate_grad=)."""
 
+total_norms = Tap(torch.nn.utils.clip_grad, "_get_total_norm")
+"""Sees the norm that `clip_grad_norm_` computes, as (gradients, order, ...)."""
+
+compiled_entries = Tap(import_module("torch._dynamo.eval_frame"), "_callback_from_stance")
+"""Called as compiled code is entered, before its guards run; with None where compiling is disabled."""
+
 OpOverload = torch._ops.OpOverload
+version_of = attrgetter("_version")
 
 
 def in_backward() -> bool:
@@ -73,10 +82,8 @@ def sparse_values(tensor: Tensor) -> Tensor:
     return tensor._values() if tensor.layout == torch.sparse_coo else tensor.values()
 
 
-def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """One fused kernel. In float64 where possible, because the squares of finite values can overflow."""
-    wide = all(tensor.is_cuda and tensor.is_floating_point() for tensor in tensors)
-    return torch._foreach_norm(list(tensors), 2, dtype=torch.float64 if wide else None)
+def norms(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Sequence[Tensor]:
+    return torch._foreach_norm(list(tensors), 2, dtype=dtype)
 
 
 def argument(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], name: str) -> Any:
@@ -87,6 +94,11 @@ def argument(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], name: 
 
 def is_compiled_node(node: Node) -> bool:
     return node.name() == "CompiledFunctionBackward"
+
+
+def is_checkpoint_node(node: Node) -> bool:
+    """Reentrant checkpointing, which hides a block's parameters from the graph."""
+    return node.name() == "CheckpointFunctionBackward"
 
 
 def is_compile_wrapper(filename: str, function: str) -> bool:
@@ -119,12 +131,21 @@ def is_dispatching_to(mode: TorchDispatchMode) -> bool:
     return any(torch._C._get_dispatch_stack_at(i) is mode for i in range(torch._C._len_torch_dispatch_stack()))
 
 
-def is_top_function_mode(mode: object) -> bool:
-    return torch.overrides._get_current_function_mode() is mode
+def remove_function_mode(mode: object) -> None:
+    """Wherever it is on the stack: the step may have pushed modes of its own since."""
+    stack = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+    for other in reversed(stack):
+        if other is not mode:
+            torch.overrides._push_mode(other)
 
 
-def top_function_mode_popped() -> AbstractContextManager[object]:
-    return torch.overrides._pop_mode_temporarily()
+def is_function_mode_on(mode: object) -> bool:
+    """On this thread."""
+    return any(other is mode for other in torch.overrides._get_current_function_mode_stack())
+
+
+def push_function_mode(mode: object) -> None:
+    torch.overrides._push_mode(mode)
 
 
 @contextmanager
@@ -160,3 +181,33 @@ def is_nn_builtin(name: str, function: object) -> bool:
 
 def torchscript_unoptimised() -> AbstractContextManager[object]:
     return torch.jit._fuser.optimized_execution(False)
+
+
+def hook_table(tensor: Tensor) -> Mapping[int, object]:
+    """The tensor's gradient hooks, now and to come, without a reference to the tensor."""
+    tensor.register_hook(lambda gradient: None).remove()  # creates the table
+    return cast(Mapping[int, object], tensor._backward_hooks)
+
+
+def compiled_attribute(module: torch.nn.Module) -> str | None:
+    """The attribute through which a call of this module enters compiled code."""
+    if vars(module).get("_compiled_call_impl") is not None:
+        return "_compiled_call_impl"
+    forward = None if isinstance(module, torch.jit.ScriptModule) else vars(module).get("forward", type(module).forward)
+    return "forward" if is_compiled_function(forward) else None
+
+
+def is_compiled_function(function: Any) -> bool:
+    return hasattr(function, "_torchdynamo_orig_callable") and not getattr(function, "_torchdynamo_disable", False)
+
+
+def default_store(prefix: str) -> Any:
+    c10d: Any = torch.distributed.distributed_c10d
+    return c10d.PrefixStore(prefix, c10d._get_default_store())
+
+
+def reduces_over_all_ranks(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
+    """Not so for a subgroup, or for local SGD, where ranks are meant to differ."""
+    hooks = [getattr(hook, "__name__", "") for hook, _ in ddp._comm_hooks]
+    whole = ddp.process_group.size() == torch.distributed.get_world_size()
+    return bool(whole) and not any("localSGD" in name or "hierarchical" in name for name in hooks)

@@ -2,88 +2,31 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node, get_gradient_edge
 
 from gradwatch.pytorch import graph, private
 from gradwatch.pytorch.ambient import Modes, torch_stream_position
 from gradwatch.pytorch.snapshot import Snapshot, equal
-from gradwatch.records import NotCheckable
+from gradwatch.pytorch.window import Entry, Forward, InnerBackward, Resets, Step, Window
 
-Resets = dict[str, Tensor | None]
-"""What `.grad` held as a backward pass began, for the parameters where the previous pass had left something else."""
-
-_WATCHED = "gradwatch.loss"
+Arrivals = dict[Forward, dict[int, Tensor]]
 
 
 @dataclass(frozen=True)
-class Step:
-    """How to run the user's step. An integration makes one for each forward call."""
-
-    function: Callable[[Any], Any]
-    """Takes the batch."""
-    roots: Sequence[Any] = ()
-    """What the step uses besides the model and the batch."""
-    inert: Callable[[Callable[..., Any]], AbstractContextManager[object]] = lambda update: nullcontext()
-    """Silences the trainer for a replay. It is given the function that stands in for an optimizer's step."""
-    user_batch: Callable[[Any], Any] = lambda batch: batch
-    """What `reference=` should be given."""
-
-
-def loss_in(result: Any) -> Tensor | None:
-    if isinstance(result, Mapping):
-        result = result.get("loss")
-    elif isinstance(result, tuple | list) and result:
-        result = result[0]
-    return result if isinstance(result, Tensor) else None
-
-
-@dataclass
-class InnerBackward:
-    resets: Resets
-    loss: Tensor
-
-
-@dataclass(eq=False)
-class Forward:
-    """One call of the user's step. Under manual optimization it holds backward passes and updates of its own."""
-
-    step: Step
-    batch: Any
-    snapshot: Snapshot
-    modes: Modes
-    loss: Tensor | None = None
-    stream_position: bytes = b""
-    backwards: list[InnerBackward] = field(default_factory=list)
-    updates: list[dict[int, Tensor]] = field(default_factory=list)
-
-
-@dataclass
-class Entry:
-    """A forward call whose gradient is part of the window."""
+class _Mark:
+    """Left on the graph at a watched output. Only the graph refers to it, so an unused loss frees its snapshot."""
 
     forward: Forward
-    factor: Tensor | None = None
-    """The gradient that arrived at its loss; None if all its backward passes were inside it."""
-    resets: Resets = field(default_factory=dict)
-
-
-@dataclass
-class Window:
-    """All that went into one update."""
-
-    entries: list[Entry] = field(default_factory=list)
-    gradients: dict[str, Tensor] = field(default_factory=dict)
-    leftovers: set[str] = field(default_factory=set)
-    """Parameters that began with a gradient."""
-    outside: bool = False
-    """Some gradient did not come from the recorded losses, or was changed on its way to `.grad`."""
-    compiled: bool = False
-    failure: Exception | None = None
+    index: int
+    hooks: Mapping[int, object]
+    hook_count: int
 
 
 class Recorder:
@@ -92,12 +35,12 @@ class Recorder:
         model: nn.Module,
         parameters: Mapping[str, Tensor],
         timing: Callable[[], AbstractContextManager[object]] = nullcontext,
+        distributed: bool = False,
     ) -> None:
         self.window = Window()
-        self._model, self._parameters, self._timing = model, parameters, timing
+        self._model, self._parameters, self._timing, self._distributed = model, parameters, timing, distributed
         self._open: Forward | None = None
         self._latest: Snapshot | None = None
-        self._arrivals: dict[Forward, Tensor] | None = None
         self._updated = False
         self._thread = threading.get_ident()
         self._listener = torch.compiler.disable(self._on_backward)
@@ -111,41 +54,39 @@ class Recorder:
     def _recording(self) -> Iterator[None]:
         """A failure here costs the check, not the step."""
         try:
-            with self._timing():
+            with self._timing(), private.without_function_modes():
                 yield
         except Exception as error:
             self.window = Window(failure=error.with_traceback(None))
 
-    def forward(self, step: Step, batch: Any, live: Callable[[], Any], snapshot: Snapshot | None = None) -> Any:
-        if self._open or self.window.failure:
-            return live()
-        with self._recording():
-            self._latest = snapshot or Snapshot([self._model, batch, step.function, *step.roots], self._latest)
-            self._open = Forward(step, batch, self._latest, Modes.current())
-        try:
-            result = live()
-        finally:
-            forward, self._open = self._open, None
-        if forward:
+    def open(self, step: Step, batch: Any, snapshot: Snapshot | None = None) -> None:
+        """A forward call begins."""
+        if not self.window.failure:
             with self._recording():
-                self._watch(forward, loss_in(result))
-        return result
+                self._latest = snapshot or Snapshot([self._model, batch, step.function, *step.roots], self._latest)
+                self._open = Forward(step, batch, self._latest, Modes.current())
 
-    def _watch(self, forward: Forward, loss: Tensor | None) -> None:
-        if loss is None or loss.grad_fn is None:
+    def finish(self, result: Any) -> None:
+        """It has returned `result`, or None if it raised."""
+        forward, self._open = self._open, None
+        if forward is None:
             return
-        forward.loss, forward.stream_position = loss.detach().clone(), torch_stream_position()
-        node, output = loss.grad_fn, loss.output_nr
-        graph.notes_on(node)[_WATCHED] = forward  # only the graph refers to it, so an unused loss frees its snapshot
+        with self._recording():
+            outputs = forward.step.outputs(result)
+            forward.outputs = [output.detach().clone() for output in outputs]
+            forward.stream_position = torch_stream_position() if outputs else forward.stream_position
+            for index, output in enumerate(outputs):
+                if output.grad_fn is not None:
+                    hooks = private.hook_table(output)
+                    graph.notes_on(output.grad_fn)[self._key(output.output_nr)] = _Mark(
+                        forward, index, hooks, len(hooks)
+                    )
 
-        def arrive(gradient: Tensor | None) -> None:
-            if self._arrivals is not None and gradient is not None:
-                self._arrivals[forward] = gradient.detach().clone()
+    def _key(self, output_number: int) -> str:
+        return f"gradwatch {id(self)} {output_number}"
 
-        # Hooks that the step put on its own loss run again in a replay, so the factor is read ahead of them.
-        if private.gradient_hooks(loss):
-            raise NotCheckable("the step puts a gradient hook on its loss. Put it on a tensor before the loss.")
-        node.register_prehook(lambda gradients: arrive(gradients[output]))
+    def _mark(self, node: Node | None, output_number: int) -> _Mark | None:
+        return None if node is None else graph.notes_on(node).get(self._key(output_number))
 
     def begin_update(self) -> None:
         self._updated = True
@@ -161,21 +102,37 @@ class Recorder:
         nested = private.in_backward() or threading.get_ident() != self._thread
         if nested or self.window.failure or not kwargs.get("accumulate_grad"):
             return proceed(roots, *args, **kwargs)
-        resets: Resets = {}
-        with self._recording():
-            resets = self._before_backward(roots, restricted=bool(args[3]))
-        arrivals: dict[Forward, Tensor] = {}
-        try:
-            self._arrivals = arrivals
+        resets, arrivals, local = Resets(), Arrivals(), Resets()
+        with ExitStack() as hooks:
+            with self._recording():
+                resets = self._find_resets()
+                self._follow(roots, args[0], arrivals, hooks)
+                self.window.outside |= bool(args[3]) and not self._open  # backward(inputs=...)
+                if self._distributed:
+                    self._keep_local_gradients(local, hooks)
             result = proceed(roots, *args, **kwargs)
-        finally:
-            self._arrivals = None
         if not self.window.failure:
             with self._recording():
-                self._after_backward(roots, resets, arrivals)
+                self._add_entries(roots, resets, arrivals)
+                held = {**self.window.gradients, **resets, **local} if self._distributed else self._copy_gradients()
+                self.window.gradients = {name: each for name, each in held.items() if each is not None}
         return result
 
-    def _before_backward(self, roots: Sequence[Any], restricted: bool) -> Resets:
+    def _copy_gradients(self) -> Resets:
+        return {name: p.grad.detach().clone() for name, p in self._parameters.items() if p.grad is not None}
+
+    def _keep_local_gradients(self, local: Resets, hooks: ExitStack) -> None:
+        """These hooks run just before DDP's own, and so see this rank's gradient before it is averaged."""
+
+        def keep(name: str, parameter: Any) -> None:
+            with self._recording():
+                local[name] = parameter.grad.detach().clone()
+
+        for name, parameter in self._parameters.items():
+            if parameter.requires_grad:
+                hooks.callback(parameter.register_post_accumulate_grad_hook(partial(keep, name)).remove)
+
+    def _find_resets(self) -> Resets:
         held = {name: parameter.grad for name, parameter in self._parameters.items()}
         continues = bool(self._open and self._open.backwards)
         if not continues and (self._updated or all(gradient is None for gradient in held.values())):
@@ -189,42 +146,54 @@ class Recorder:
                 resets[name] = None
             elif not equal(left, gradient):
                 resets[name] = gradient.detach().clone()
-                if left is None:
+                if not window.entries:
                     window.leftovers.add(name)
-        self._inspect(roots, restricted)
         return resets
 
-    def _inspect(self, roots: Sequence[Any], restricted: bool) -> None:
-        starts = [graph.node_of(root) for root in roots]
-        nodes = list(graph.walk(starts))
-        self.window.compiled |= any(map(private.is_compiled_node, nodes))
-        self.window.outside |= any(map(private.has_post_accumulate_hooks, self._parameters.values()))
-        watched = {node: forward for node in nodes if (forward := graph.notes_on(node).get(_WATCHED))}
-        forwards = [self._open] if self._open else watched.values()
-        brought_in = {tensor.grad_fn for forward in forwards for tensor in forward.snapshot.tensors}
-        foreign = list(graph.walk(node for node in nodes if node in brought_in))
-        if not self._open:
-            foreign += graph.walk(starts, stop_at=watched)
-            self.window.outside |= restricted
-        own = set(map(id, self._parameters.values()))
-        hides_parameters = any(node.name() == "CheckpointFunctionBackward" for node in foreign)
-        self.window.outside |= hides_parameters or any(id(leaf) in own for leaf in graph.leaves(foreign))
-
-    def _after_backward(self, roots: Sequence[Any], resets: Resets, arrivals: dict[Forward, Tensor]) -> None:
+    def _follow(self, roots: Sequence[Any], factors: Sequence[Tensor], arrivals: Arrivals, hooks: ExitStack) -> None:
+        """Arranges to read the gradient that reaches each watched output from outside, and notes any other."""
         window = self.window
+
+        def arrive(mark: _Mark, gradient: Tensor | None) -> None:
+            if gradient is not None:
+                with self._recording():
+                    sums = arrivals.setdefault(mark.forward, {})
+                    sums[mark.index] = gradient.detach() + sums.get(mark.index, 0)
+                    window.outside |= len(mark.hooks) != mark.hook_count
+
+        edges = [get_gradient_edge(root) if isinstance(root, Tensor) else root for root in roots]
+        nodes = list(graph.walk(edge.node for edge in edges))
+        window.compiled |= any(map(private.is_compiled_node, nodes))
+        window.outside |= any(map(private.has_post_accumulate_hooks, self._parameters.values()))
+        foreign: list[Node] = []
+        if not self._open:
+            marks = [self._mark(edge.node, edge.output_nr) for edge in edges]
+            for mark, factor in zip(marks, factors, strict=True):
+                if mark:
+                    arrive(mark, factor)
+            starts = [edge.node for edge, mark in zip(edges, marks, strict=True) if not mark]
+            foreign += graph.walk(starts, stops=self._mark)
+            for node in foreign:
+                for slot, edge in enumerate(node.next_functions):
+                    if mark := self._mark(*edge):
+                        handle = node.register_hook(lambda sent, _, mark=mark, slot=slot: arrive(mark, sent[slot]))
+                        hooks.callback(handle.remove)
+        forwards = {each.forward for node in nodes for each in graph.notes_on(node).values() if type(each) is _Mark}
+        brought_in = {tensor.grad_fn for each in forwards | {self._open} if each for tensor in each.snapshot.tensors}
+        earlier = list(graph.walk(node for node in nodes if node in brought_in))
+        own = set(map(id, self._parameters.values()))
+        window.outside |= any(id(leaf) in own for leaf in graph.leaves(foreign + earlier))
+        window.outside |= any(map(private.is_checkpoint_node, foreign + earlier))
+
+    def _add_entries(self, roots: Sequence[Any], resets: Resets, arrivals: Arrivals) -> None:
+        entries = self.window.entries
         if self._open:
             if not self._open.backwards:
-                window.entries.append(Entry(self._open))
-            self._open.backwards.append(InnerBackward(resets, roots[0].detach().clone()))
+                entries.append(Entry(self._open))
+            self._open.backwards.append(InnerBackward(resets, [root.detach().clone() for root in roots]))
             self._open.stream_position = torch_stream_position()
-            window.outside |= bool(arrivals)
-        else:
-            for forward, factor in arrivals.items():
-                if window.entries and window.entries[-1].forward is forward and window.entries[-1].factor is None:
-                    window.entries.pop()
-                window.entries.append(Entry(forward, factor, resets))
-                resets = {}
-            if not arrivals and not window.outside:  # another model's backward pass
-                return
-        gradients = {name: parameter.grad for name, parameter in self._parameters.items()}
-        window.gradients = {name: each.detach().clone() for name, each in gradients.items() if each is not None}
+        for forward, factors in sorted(arrivals.items(), key=lambda item: item[0].number):
+            if entries and entries[-1].forward is forward and not entries[-1].factors:
+                entries.pop()
+            entries.append(Entry(forward, factors, resets))
+            resets = {}

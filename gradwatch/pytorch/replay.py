@@ -10,12 +10,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from gradwatch.pytorch import private
+from gradwatch.pytorch import graph, parallel, private, team
 from gradwatch.pytorch.ambient import autocast_off, torch_stream_position
 from gradwatch.pytorch.intercept import Interceptor, Listener
-from gradwatch.pytorch.recorder import Entry, Resets, loss_in
 from gradwatch.pytorch.routes import TRAINING, Route
 from gradwatch.pytorch.snapshot import Shadow
+from gradwatch.pytorch.window import Entry, Resets
 from gradwatch.records import NotCheckable
 from gradwatch.replaying import replaying
 from gradwatch.taps import overridden
@@ -72,6 +72,8 @@ def quarantine(setup: Setup) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(autocast_off())
+        if setup.listener and team.rank() is not None:  # a plain repeat only ever follows a replay like this one
+            stack.enter_context(parallel.NoCollectives())  # type: ignore[no-untyped-call]
         yield
 
 
@@ -89,6 +91,9 @@ class RecordedStep:
     fresh: bool = False
     """Each backward pass starts without gradients, so that only the last one's remain."""
 
+    wanted: frozenset[str] | None = None
+    """The parameters whose gradients are needed."""
+
     @property
     def leaves(self) -> Mapping[str, Tensor]:
         return {name: self.entries[-1].forward.snapshot.saved(each) for name, each in self.parameters.items()}
@@ -98,8 +103,8 @@ class RecordedStep:
         """As the live step computed them."""
         found = []
         for entry in self.entries:
-            found += [backward.loss for backward in entry.forward.backwards]
-            found += [entry.forward.loss] if entry.factor is not None and entry.forward.loss is not None else []
+            found += [root for backward in entry.forward.backwards for root in backward.roots]
+            found += [output for index, output in enumerate(entry.forward.outputs) if index in entry.factors]
         return found
 
     def part(self, index: int) -> "RecordedStep":
@@ -114,6 +119,10 @@ class RecordedStep:
         return run
 
 
+def _fitted(factor: Tensor, root: Tensor) -> Tensor:
+    return factor.to(root).reshape(root.shape) if factor.numel() == root.numel() else factor.to(root).expand_as(root)
+
+
 class _Finished(BaseException):
     """The rest of the user's step had not run yet when the live gradient was taken."""
 
@@ -123,7 +132,7 @@ class _EntryReplay:
         self._step, self._entry, self._setup, self._interceptor, self._run = step, entry, setup, interceptor, run
         self._names = {id(parameter): name for name, parameter in step.parameters.items()}
         self._backwards = [backward.resets for backward in entry.forward.backwards]
-        if entry.factor is not None:
+        if entry.factors:
             self._backwards.append(entry.resets)
         self._updates = iter(entry.forward.updates)
         self._thread = threading.get_ident()
@@ -139,8 +148,8 @@ class _EntryReplay:
             for name, gradient in run.gradients.items():
                 run.leaves[name].grad = gradient
             for stepper in forward.snapshot.reach.steppers:
-                stand_in = self._update if isinstance(stepper, torch.optim.Optimizer) else lambda *_, **__: None
-                stack.enter_context(overridden(stepper, "step", stand_in))
+                if isinstance(stepper, torch.optim.Optimizer):
+                    stack.enter_context(overridden(stepper, "step", self._update))
             stack.enter_context(forward.step.inert(self._update))
             stack.enter_context(private.engine.alone(torch.compiler.disable(self._on_backward)))
             try:
@@ -151,17 +160,28 @@ class _EntryReplay:
                 raise NotCheckable("a replay made fewer backward passes than the live step did.")
 
     def _compute(self) -> None:
-        forward, factor = self._entry.forward, self._entry.factor
+        forward, factors = self._entry.forward, dict(sorted(self._entry.factors.items()))
         function = self._step.substitute or forward.step.function
         with forward.modes.entered(), self._setup.route.entered():
             with self._interceptor.forward() if self._interceptor else nullcontext():
-                loss = loss_in(function(self._shadow.of(forward.batch)))
-            if factor is None:
+                result = function(self._shadow.of(forward.batch))
+            if not factors:
                 return
-            if loss is None or not loss.requires_grad:
+            outputs = forward.step.outputs(result)
+            if max(factors) >= len(outputs):
                 raise NotCheckable("the replay's result is not a loss with a gradient.")
+            roots = [outputs[index] for index in factors]
+            pairs = zip(roots, factors.values(), strict=True)
             with autocast_off():
-                torch.autograd.backward(loss, factor.to(loss).reshape(loss.shape))
+                torch.autograd.backward(roots, [_fitted(f, root) for root, f in pairs], inputs=self._targets(roots))
+
+    def _targets(self, roots: Sequence[Tensor]) -> list[Tensor] | None:
+        """With only some parameters wanted, the backward pass stops at them. Reentrant checkpointing forbids that."""
+        trainable = {name: leaf for name, leaf in self._run.leaves.items() if leaf.requires_grad}
+        wanted = [leaf for name, leaf in trainable.items() if self._step.wanted is None or name in self._step.wanted]
+        if len(wanted) in (0, len(trainable)):
+            return None
+        return None if any(map(private.is_checkpoint_node, graph.walk(map(graph.node_of, roots)))) else wanted
 
     def _update(self, closure: Callable[[], Any] | None = None, **_: Any) -> Any:
         """Stands in for an optimizer's step, by loading the weights that the live one gave."""
@@ -184,7 +204,7 @@ class _EntryReplay:
             ):
                 return proceed(roots, factors, *args, **kwargs)
         self._reset(self._backwards.pop(0))
-        self._run.losses.append(roots[0].detach().clone())
+        self._run.losses += [root.detach().clone() for root in roots]
         self._run.objective, self._run.stream_position = objective_of(roots, factors), torch_stream_position()
         if self._setup.backward or self._backwards:
             factors = tuple(factor * self._setup.stretch for factor in factors)

@@ -21,7 +21,8 @@ def plain_name(name: str) -> str:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    inner = getattr(model, "_orig_mod", model)
+    inner = getattr(model, "_forward_module", model)  # Fabric
+    inner = getattr(inner, "_orig_mod", inner)
     return (
         unwrapped(inner.module) if isinstance(inner, nn.parallel.DistributedDataParallel | nn.DataParallel) else inner
     )
@@ -46,7 +47,7 @@ class Site:
 def current_site(modules: Mapping[int, str]) -> Site:
     frames: list[FrameType] = []
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_name != "_compute":  # a replay starts there
+    while frame and not _starts_replay(frame):
         frames.append(frame)
         frame = frame.f_back
     wrappers = [i for i, f in enumerate(frames) if private.is_compile_wrapper(f.f_code.co_filename, f.f_code.co_name)]
@@ -55,6 +56,10 @@ def current_site(modules: Mapping[int, str]) -> Site:
         inside, outside = frames[: wrappers[-1]][::-1], frames[wrappers[-1] :]
         region = Site(_location(outside) or _location(inside), _module(inside, modules))
     return Site(_location(frames), _module(frames, modules), region)
+
+
+def _starts_replay(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_compute" and frame.f_code.co_filename.startswith(_NOT_THE_USERS)
 
 
 def _location(frames: list[FrameType]) -> str | None:

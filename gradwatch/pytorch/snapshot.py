@@ -7,7 +7,7 @@ module all see the copy, and a model that `deepcopy` refuses is no obstacle. Liv
 import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from gradwatch.pytorch.ambient import RandomStates, global_generators
 from gradwatch.pytorch.intercept import rebuilt
 from gradwatch.pytorch.reach import LARGEST_BORROWED, Content, Holder, Reach, same
 from gradwatch.records import NotCheckable
+from gradwatch.taps import overridden
 
 # A larger constant is taken for a data set. It is shared with replays, as long as the step does not write to it.
 LARGEST_COPY = {True: 2**29, False: 2**23}  # by whether it is owned
@@ -61,7 +62,9 @@ class NotReady(NotCheckable):
 
 
 class Snapshot:
-    def __init__(self, roots: Iterable[Any], earlier: "Snapshot | None" = None) -> None:
+    def __init__(
+        self, roots: Iterable[Any], earlier: "Snapshot | None" = None, copies: int = COPIES_OF_WEIGHTS
+    ) -> None:
         """Values that have not changed since `earlier` are stored only once."""
         self.reach = Reach(roots)
         self.random = RandomStates([*global_generators(), *self.reach.generators])
@@ -72,7 +75,7 @@ class Snapshot:
             raise NotReady("the model has lazy parameters. Run one forward pass first.")
         weights = [tensor for tensor in self.tensors if isinstance(tensor, nn.Parameter)]
         if weights:
-            require_memory(COPIES_OF_WEIGHTS * sum(map(size_of, weights)), weights[0].device)
+            require_memory(copies * sum(map(size_of, weights)), weights[0].device)
         self._trainable = {id(tensor) for tensor in self.tensors if tensor.requires_grad}
         self._hooks = {id(tensor): private.gradient_hooks(tensor) for tensor in weights}
         for key, (value, owned) in self.reach.values.items():
@@ -104,10 +107,20 @@ class Snapshot:
             try:
                 for holder, _ in live:
                     _fill(holder, (holder.before[0], [shadow.of(value) for value in holder.before[1]]))
-                yield shadow
+                with self._inert():
+                    yield shadow
             finally:
                 for holder, content in live:
                     _fill(holder, content)
+
+    @contextmanager
+    def _inert(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for stepper in self.reach.steppers:
+                stack.enter_context(overridden(stepper, "step", lambda *_, **__: None))
+            for wrapper in self.reach.data_parallel:
+                stack.enter_context(overridden(wrapper, "forward", wrapper.module))
+            yield
 
     def _revive(self, key: int, saved: Any, convert: Convert) -> Any:
         if not isinstance(saved, Tensor):

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from gradwatch.examination import Examination
 from gradwatch.gap import Gap
-from gradwatch.pytorch.recorder import Window
 from gradwatch.pytorch.replay import RecordedStep
 from gradwatch.pytorch.routes import FUSED_DROPOUT, TRAINING
+from gradwatch.pytorch.snapshot import equal
 from gradwatch.pytorch.trials import Flat, Subject, flatten
+from gradwatch.pytorch.window import Window
 from gradwatch.records import NotCheckable, list_names
 from gradwatch.verdict import FLOOR
 
@@ -22,8 +23,10 @@ def loss_gap(one: Sequence[Tensor], other: Sequence[Tensor]) -> float:
     """The largest relative difference; zero only if they are equal to the bit, or both not finite."""
     if [each.shape for each in one] != [each.shape for each in other]:
         return math.inf
-    pairs = [[flatten(each).nan_to_num(0, 0, 0) for each in pair] for pair in zip(one, other, strict=True)]
-    return max((Gap.between(*pair).error for pair in pairs), default=0.0)
+    pairs = (pair for pair in zip(one, other, strict=True) if not equal(*pair))
+    return max(
+        (Gap.between(*(flatten(each).nan_to_num(0, 0, 0) for each in pair)).error for pair in pairs), default=0.0
+    )
 
 
 def establish(step: RecordedStep, window: Window, examination: Examination) -> tuple[Subject, Subject]:

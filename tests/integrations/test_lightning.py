@@ -1,6 +1,9 @@
 import copy
+import csv
 import math
 import pickle
+import subprocess
+import sys
 
 import lightning.pytorch
 import logs
@@ -9,6 +12,7 @@ import pytorch_lightning as pl
 import torch
 import torchmetrics
 from gradwatch.integrations.lightning import GradWatchCallback
+from pytorch_lightning.cli import LightningCLI
 from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
 from pytorch_lightning.plugins import MixedPrecision
 from torch import nn
@@ -275,3 +279,46 @@ def test_the_model_and_the_callback_can_be_pickled_during_training(tmp_path):
     saver = pl.callbacks.LambdaCallback(on_after_backward=lambda _, m: copies.append(pickle.dumps((m, callback))))
     fit(tmp_path, callback, saver, batches=2)
     assert [type(each) for each in pickle.loads(copies[-1])] == [Classifier, GradWatchCallback]
+
+
+def test_alert_history_travels_in_a_checkpoint_that_needs_no_gradwatch(tmp_path):
+    first, second = GradWatchCallback(every_n_steps=3), GradWatchCallback(every_n_steps=3)
+    saver = pl.callbacks.ModelCheckpoint(tmp_path, "last")
+    fit(tmp_path, first, saver, faults={3: -1}, enable_checkpointing=True)
+    loading = "import sys, torch; sys.modules['gradwatch'] = None; torch.load(sys.argv[1], weights_only=True)"
+    subprocess.run([sys.executable, "-c", loading, tmp_path / "last.ckpt"], check=True)
+    fit(tmp_path, second, faults={2: 0}, resume=tmp_path / "last.ckpt", max_epochs=2)
+    assert second.alerts[:2] == first.alerts and found(second.alerts[2:]) == in_stem(9, "zero")
+
+
+@pytest.mark.parametrize("name", ["32-true", "bf16-mixed", "clipping", "manual", "closure"])
+def test_operator_scope(tmp_path, name):
+    callback, options = GradWatchCallback(every_n_steps=4, scope="operators"), {"faults": {4: -1}, **SETUPS[name]}
+    assert_same_state(fit(tmp_path, **options), fit(tmp_path, callback, **options))
+    assert found(callback.alerts) == in_stem(4, "sign_flip") and not callback.notices
+
+
+def test_scalars_reach_the_other_loggers(tmp_path):
+    fit(tmp_path, GradWatchCallback(every_n_steps=3), logger=CSVLogger(tmp_path))
+    with next(tmp_path.rglob("metrics.csv")).open() as file:
+        steps = [row["step"] for row in csv.DictReader(file) if row["gradwatch/excess/float64"]]
+    assert steps == ["0", "3", "6"]
+
+
+def test_it_is_configured_from_yaml(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    (tmp_path / "config.yaml").write_text("""
+trainer:
+  max_epochs: 1
+  callbacks:
+    - class_path: gradwatch.integrations.lightning.GradWatchCallback
+      init_args:
+        every_n_steps: 2
+        params: ["stem.w*"]
+        paths: [float64]
+        on_alert: {nonfinite: raise, sign_flip: skip}
+""")
+    cli = LightningCLI(Classifier, run=False, args=["--config", "config.yaml"])
+    cli.trainer.fit(cli.model, DataLoader(net_batches(3, {2: -1}), batch_size=None))
+    (callback,) = (each for each in cli.trainer.callbacks if isinstance(each, GradWatchCallback))
+    assert found(callback.alerts) == {(2, "sign_flip", "stem.weight")}

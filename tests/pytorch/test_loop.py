@@ -371,7 +371,9 @@ def out_of_memory(model, batch):
 )
 def test_what_cannot_be_checked_is_said_once_and_the_sentinel_goes_on(tmp_path, loss_fn, reason):
     bare, _ = train(with_loss(loss_fn), steps=5)
-    watched, watch = train(with_loss(loss_fn), {5: math.nan}, every_n_steps=2, log_dir=tmp_path, on_alert="skip")
+    watched, watch = train(
+        with_loss(loss_fn), {5: math.nan}, every_n_steps=2, log_dir=tmp_path, on_alert="skip", scope="step"
+    )
     assert all(map(torch.equal, bare.parameters(), watched.parameters()))
     assert sum(reason in notice for notice in watch.notices) == 1
     assert logs.scalars(tmp_path)["gradwatch/coverage"] == {0: 0, 2: 0, 4: 0}
@@ -392,7 +394,7 @@ def test_a_replay_takes_nothing_from_an_iterator():
 
 def test_too_little_memory_is_known_before_it_is_taken(monkeypatch):
     monkeypatch.setattr("gradwatch.memory.free_host_bytes", lambda: 1000)
-    _, watch = train(every_n_steps=1)
+    _, watch = train(every_n_steps=1, scope="step")
     assert "GiB is free" in watch.notices[0]
 
 

@@ -31,18 +31,16 @@ class Case:
     """Takes those three and returns the right gradients."""
     operations: tuple[str, ...]
     """An alert's operation must contain one of these."""
+    outcome: str
+    """Less than an alert that names the operation only for the limits in docs/limits.md."""
 
 
 CASES = []
-SPECIAL_POINT = "finite differences are taken beside the real weights, where the gradient is right"
-HIGHER_ORDER = "finite differences disagree, but no operator is found, so it is only a notice"
-SATURATION = "put down to rounding of the saturated output"
 
 
-def case(url, oracle, *operations, missed=None, strict=True):
+def case(url, oracle, *operations, outcome="alert"):
     def register(build):
-        marks = [pytest.mark.xfail(strict=strict, reason=missed, raises=AssertionError)] if missed else []
-        CASES.append(pytest.param(Case(url, build.__doc__, build, oracle, operations), id=build.__name__, marks=marks))
+        CASES.append(pytest.param(Case(url, build.__doc__, build, oracle, operations, outcome), id=build.__name__))
         return build
 
     return register
@@ -128,7 +126,7 @@ def _by_frequency(model, loss_fn, batch):
     f"{PYTORCH}/issues/190063",
     _by_frequency,
     "embedding_bag",
-    missed="only a notice: scale_grad_by_freq is meant to alter gradients",
+    outcome="notice",
 )
 def embedding_bag_frequency():
     """scale_grad_by_freq divides a row by the count of another row."""
@@ -147,7 +145,7 @@ def scatter_reduce_short_index():
     return nn.Linear(3, 4), loss_fn, (torch.randn(5, 3), torch.tensor([[1, 0, 2, 1]]), torch.randn(3, 4))
 
 
-@case(f"{PYTORCH}/issues/104675", differences, "det", missed=SPECIAL_POINT)
+@case(f"{PYTORCH}/issues/104675", differences, "det")
 def determinant_of_singular_matrix():
     """The determinant of an exactly singular matrix gets a zero gradient instead of the cofactors."""
     model = nn.Linear(3, 3, bias=False)
@@ -172,7 +170,7 @@ def bicubic_with_unchanged_size():
 # Sparse and complex tensors
 
 
-@case(f"{PYTORCH}/issues/95550", differences, "to_dense", "to_sparse", missed=SPECIAL_POINT)
+@case(f"{PYTORCH}/issues/95550", differences, "to_dense", "to_sparse", outcome="notice")
 def sparse_round_trip():
     """to_dense drops the gradient of elements that are not stored, so a zero weight stays zero."""
     model = nn.Linear(4, 4, bias=False)
@@ -199,7 +197,7 @@ def _tangent_loss(model, batch):
     return (torch.func.jvp(model, (x,), (direction,))[1] - x).square().mean()
 
 
-@case(f"{PYTORCH}/issues/196700", differences, "layer_norm", missed=HIGHER_ORDER)
+@case(f"{PYTORCH}/issues/196700", differences, "layer_norm", outcome="unnamed alert")
 def layer_norm_tangent():
     """Differentiating layer_norm's forward-mode rule treats the mean and variance as constants."""
     return (
@@ -209,14 +207,14 @@ def layer_norm_tangent():
     )
 
 
-@case(f"{PYTORCH}/issues/196699", differences, "batch_norm", missed=HIGHER_ORDER)
+@case(f"{PYTORCH}/issues/196699", differences, "batch_norm", outcome="unnamed alert")
 def batch_norm_tangent():
     """Differentiating batch_norm's forward-mode rule treats the batch statistics as constants."""
     layers = nn.Linear(3, 3, bias=False), nn.BatchNorm1d(3, track_running_stats=False), nn.Tanh()
     return nn.Sequential(*layers), _tangent_loss, rows(3, 3)
 
 
-@case(f"{PYTORCH}/issues/192540", differences, "slogdet", missed=HIGHER_ORDER)
+@case(f"{PYTORCH}/issues/192540", differences, "slogdet", outcome="unnamed alert")
 def slogdet_tangent():
     """Differentiating slogdet's forward-mode rule drops a second-order term."""
 
@@ -227,9 +225,7 @@ def slogdet_tangent():
     return nn.Linear(3, 3), loss_fn, (torch.eye(3) + 0.2 * torch.randn(4, 3, 3), torch.randn(4, 3, 3))
 
 
-@case(
-    f"{PYTORCH}/issues/196703", lambda *job: differences(*job, step=1e-3), "sinc", missed="the alert names no operation"
-)
+@case(f"{PYTORCH}/issues/196703", lambda *job: differences(*job, step=1e-3), "sinc")
 def sinc_second_derivative():
     """The second derivative of sinc is NaN at zero."""
 
@@ -243,7 +239,7 @@ def sinc_second_derivative():
     return model, loss_fn, (torch.arange(-2.0, 4.0)[:, None] / 2,)
 
 
-@case(f"{PYTORCH}/issues/79705", differences, "layer_norm", missed=HIGHER_ORDER)
+@case(f"{PYTORCH}/issues/79705", differences, "layer_norm", outcome="unnamed alert")
 def layer_norm_bias_without_weight():
     """With a bias and no weight, layer_norm's double backward ignores the bias gradient."""
 
@@ -257,7 +253,7 @@ def layer_norm_bias_without_weight():
 # Precision
 
 
-@case(f"{PYTORCH}/issues/195685", float64, "tanh", missed=SATURATION)
+@case(f"{PYTORCH}/issues/195685", float64, "tanh", outcome="precision loss")
 def saturated_tanh():
     """tanh's derivative comes from its rounded output, so it is zero in float32 beyond about 9."""
     model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
@@ -271,7 +267,7 @@ def layer_norm_of_one_element():
     return nn.LayerNorm(1), mse, (1e5 * torch.randn(8, 1), torch.randn(8, 1))
 
 
-@case(f"{PYTORCH}/issues/1516", float64, "sigmoid", "binary_cross_entropy", missed=SATURATION)
+@case(f"{PYTORCH}/issues/1516", float64, "sigmoid", "binary_cross_entropy", outcome="precision loss")
 def cross_entropy_after_saturated_sigmoid():
     """A confidently wrong prediction gets no gradient once its sigmoid rounds to 1."""
     model = nn.Sequential(nn.Linear(3, 3), nn.Sigmoid())
@@ -333,8 +329,7 @@ def _checkpointed(**options):
     respelled(recompute=False),
     "rrelu",
     "checkpoint",
-    missed="when the stale memory holds a NaN, the alert names no operation",
-    strict=False,
+    outcome="unnamed alert",
 )
 def rrelu_in_checkpoint():
     """Recomputation stops before RReLU has drawn its slopes, so backward reads uninitialised memory."""
@@ -405,10 +400,17 @@ def hook_on_compiled_intermediate():
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_alert_names_the_operation(case):
+def test_the_fault_is_reported(case):
     model, loss_fn, batch = case.build()
     if worst_error(model, loss_fn, batch, case.oracle) < LIVE_ABOVE:
         pytest.skip(f"torch {torch.__version__} does not show {case.url}")
     report = gradwatch.check(model, loss_fn, batch)
-    named = {alert.operation or "" for alert in report.alerts}
-    assert any(part in name for name in named for part in case.operations), f"{case.description}\n{case.url}\n{report}"
+    if case.outcome == "unnamed alert":
+        assert report.alerts
+        return
+    said = {
+        "alert": [alert.operation or "" for alert in report.alerts],
+        "notice": [notice for notice in report.notices if "first wrong in" in notice],
+        "precision loss": [notice for notice in report.notices if "precision loss" in notice],
+    }[case.outcome]
+    assert any(part in text for text in said for part in case.operations), f"{case.description}\n{case.url}\n{report}"

@@ -25,13 +25,17 @@ def of_call(call: Call, against: str, expected: Mapping[str, Tensor]) -> Writer:
 
     def write(folder: Path) -> None:
         data: dict[str, Any] = {"inputs": call.inputs, "trainable": call.trainable, "incoming": call.incoming}
-        if call.custom or (getattr(call.function, "__module__", None) or "").startswith("torch._ops."):
+        if call.custom or call.hand_written:
             recorded = {"outgoing": call.outgoing, "expected": dict(expected)}
             _write(folder, call.name, "recorded", ["raise NotImplementedError"], {**data, **recorded})
             return
         source = call_source(call.name, call.function, call.arguments, lambda slot: f"inputs[{slot.index}]")
         lines = [source, "outputs = inputs[0]"] if call.name == "__setitem__" else [f"outputs = {source}"]
-        lines = [*under_autocast(call.modes, lines), *["outputs = differentiate(outputs, inputs)"] * call.order]
+        lines = [
+            "inputs = [each.clone() for each in inputs]",
+            *under_autocast(call.modes, lines),
+            *["outputs = differentiate(outputs, inputs)"] * call.order,
+        ]
         if call.order or (against == "nonfinite" and not all(g.isfinite().all() for g in call.incoming.values())):
             data["incoming"] = {}
         _write(folder, call.name, against, [*lines, "return outputs"], data)

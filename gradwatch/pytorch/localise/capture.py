@@ -1,5 +1,6 @@
 """Listeners that take a replay apart, operator by operator, once something is known to be wrong."""
 
+import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -11,8 +12,8 @@ from torch.autograd.graph import Node, saved_tensors_hooks
 from torch.utils.checkpoint import CheckpointFunction
 
 from gradwatch.pytorch import graph, private
-from gradwatch.pytorch.calls import Call, Wiring, distinct, outputs_of
-from gradwatch.pytorch.intercept import Listener, Operation, is_plain, map_tensors, tensors_in
+from gradwatch.pytorch.calls import Call, Wiring, outputs_of
+from gradwatch.pytorch.intercept import Listener, Operation, distinct, is_plain, map_tensors, tensors_in
 from gradwatch.pytorch.sites import Site, current_site
 from gradwatch.pytorch.snapshot import Copier
 from gradwatch.pytorch.tape import is_own
@@ -29,6 +30,8 @@ class Unfolding(Listener):
         self._inner = inner or Listener()
 
     def call(self, operation: Operation, run: Runner) -> Any:
+        if private.in_transform():
+            self.transformed(operation)
         if private.in_backward() or private.in_transform():
             return self._inner.call(operation, run)
         if operation.custom is CheckpointFunction and any(each.requires_grad for each in operation.inputs):
@@ -41,6 +44,9 @@ class Unfolding(Listener):
         return self.visit(operation, lambda each: self._inner.call(each, run))
 
     def checkpointed(self) -> None:
+        pass
+
+    def transformed(self, operation: Operation) -> None:
         pass
 
     def visit(self, operation: Operation, run: Runner) -> Any:
@@ -67,7 +73,13 @@ class Capturing(Unfolding):
         self.regions: list[tuple[Site, set[int]]] = []
         """Compiled regions, likewise."""
         self.differentiations = 0
-        self._modules, self._copier, self._listening = modules, Copier(), False
+        self.has_derivatives = False
+        """The forward pass itself differentiates, in either mode."""
+        self.has_blind_spot = False
+        """Inside a `torch.func` transform the step cuts its graph, and finite differences cannot hold that value."""
+        self._modules, self._copier = modules, Copier()
+        # The graph's hooks must not refer to this object, which refers to the graph: Python cannot free that cycle.
+        self._listening = threading.Event()
         self._copies: dict[int, tuple[Tensor, int, Tensor]] = {}
         self._sources: dict[Call, list[Node]] = {}
         self._used: set[int] = set()
@@ -76,6 +88,11 @@ class Capturing(Unfolding):
         """The calls that gradient went through, from the loss towards the input."""
         return [call for call in reversed(self.calls.values()) if call.incoming]
 
+    def higher_derivatives(self) -> Iterator[Call]:
+        """torch's own calls, each differentiated as often as the step may have done it."""
+        for order in range(1, min(self.differentiations, 3) + 1):
+            yield from (replace(call, order=order) for call in reversed(self.calls.values()) if not call.custom)
+
     def upstream(self, call: Call) -> set[int]:
         """The ids of the leaves whose gradients pass through a call."""
         return set(map(id, graph.leaves(graph.walk(self._sources[call]))))
@@ -83,16 +100,24 @@ class Capturing(Unfolding):
     @contextmanager
     def during_backward(self, accumulating: bool, create_graph: bool) -> Iterator[None]:
         self.differentiations += create_graph
-        before, self._listening = self._listening, accumulating
+        self.has_derivatives |= create_graph
+        restore = self._listening.set if self._listening.is_set() else self._listening.clear
         try:
+            (self._listening.set if accumulating else self._listening.clear)()
             yield
         finally:
-            self._listening = before
+            restore()
 
     def checkpointed(self) -> None:
         self.checkpoint = self.checkpoint or Sighting("checkpoint", current_site(self._modules))
 
+    def transformed(self, operation: Operation) -> None:
+        self.has_derivatives |= operation.name.endswith("dual")
+        cuts = operation.name.startswith(("detach", "data", "embedding", "gumbel")) or not torch.is_grad_enabled()
+        self.has_blind_spot |= cuts or operation.custom is not None
+
     def visit(self, operation: Operation, run: Runner) -> Any:
+        self.has_derivatives |= operation.name.endswith("dual")
         weights = {id(each) for each in operation.inputs if isinstance(each, torch.nn.Parameter)}
         self._used |= weights
         if private.in_function_forward():
@@ -127,7 +152,7 @@ class Capturing(Unfolding):
         result = run(operation)
         if not operation.in_place:  # a clone keeps each output's gradient apart, whatever is later written to it
             result = map_tensors(lambda t: t.clone() if t.requires_grad and is_own(t, operation) else t, result)
-        if wiring.attach(call, outputs_of(operation.name, operation.args, result), lambda: self._listening):
+        if wiring.attach(outputs_of(operation.name, operation.args, result), call, self._listening.is_set):
             self.calls[operation.key] = call
             self._sources[call] = [node for node, _ in wiring.edges]
         return result

@@ -25,10 +25,15 @@ from gradwatch.pytorch.trials import Flat
 from gradwatch.verdict import Verdict
 
 STEP = 1e-7
-# The documentation of each says that its gradient is, or with some option can be, other than the derivative.
+# Their documentation says that the gradient is other than the derivative: always, or with one of these options.
 DOCUMENTED = (
-    *("embedding", "gumbel_softmax", "fake_quantize", "fused_moving_avg", "_standard_gamma", "_sample_dirichlet"),
-    *("normal", "gaussian_nll_loss", "binary_cross_entropy", "cosine_similarity"),
+    *("gumbel_softmax", "fake_quantize", "fused_moving_avg", "_standard_gamma", "_sample_dirichlet", "normal"),
+    *("gaussian_nll_loss", "binary_cross_entropy", "cosine_similarity", "to_dense"),
+)
+DOCUMENTED_OPTIONS = ("padding_idx", "scale_grad_by_freq", "max_norm")
+_KINKED = (
+    *("relu", "abs", "clamp", "clip", "max", "min", "median", "where", "sign", "norm", "dist", "hard", "threshold"),
+    *("l1", "hinge", "margin", "shrink", "sort", "topk", "pool", "elu", "index", "mask", "grid_sample", "std"),
 )
 
 
@@ -47,7 +52,7 @@ def search(scene: Scene, objective: Objective, faults: Sequence[Verdict]) -> Ite
     missing_unfolded = abs(_slope(Flat(run.gradients, scene.step.leaves), direction) - measured)
     if capturing.checkpoint and missing_unfolded < missing / 10:
         yield faults, cause_at(capturing.checkpoint, ["recomputing the block gives other values than its first run"])
-    for call in _wrong_higher_derivatives(capturing):
+    for call in (each for each in capturing.higher_derivatives() if not may_be_deliberate(each) and _fails(each)):
         detail = f"its derivative of order {call.order + 1} is wrong, in float64 too"
         yield faults, cause_at(call, [detail], bundle.of_call(call, differences.PATH, {}))
     culprits = [call for call in capturing.backwards() if _imbalance(call, above, below) > missing / 20]
@@ -60,6 +65,10 @@ def search(scene: Scene, objective: Objective, faults: Sequence[Verdict]) -> Ite
     hooked = any(private.gradient_hooks(run.leaves[fault.parameter]) for fault in faults)
     if hook := Sighting("a parameter's gradient hook", Site()) if hooked else capturing.hook:
         yield faults, replace(cause_at(hook, ["it changes the gradient"]), deliberate=True)
+    if capturing.has_derivatives and not (
+        capturing.has_blind_spot or any(map(may_be_deliberate, capturing.calls.values()))
+    ):
+        yield faults, Cause(details=("the loss holds a derivative, and one of torch's higher derivatives is wrong",))
 
 
 def _slope(gradients: Gradients, direction: Mapping[str, Tensor]) -> float:
@@ -80,17 +89,13 @@ def _imbalance(call: Call, above: Balancing, below: Balancing) -> float:
 
 
 def may_be_deliberate(call: Call) -> bool:
-    hand_written = call.custom is not None and not call.custom.__module__.startswith("torch.")
-    home = getattr(call.function, "__module__", None) or ""
-    registered = home.startswith("torch._ops.") and home != "torch._ops.aten"
-    return hand_written or registered or (call.name.startswith(DOCUMENTED) and not call.name.endswith("logits"))
+    options = (call.arguments[1].get(option) for option in DOCUMENTED_OPTIONS)
+    documented = call.name.startswith(DOCUMENTED) and call.name not in ("normalize", "binary_cross_entropy_with_logits")
+    return call.hand_written or documented or any(value is not None and value is not False for value in options)
 
 
-def _wrong_higher_derivatives(capturing: Capturing) -> Iterator[Call]:
-    for order in range(1, min(capturing.differentiations, 3) + 1):
-        for call in reversed(capturing.calls.values()):
-            if not call.custom and not may_be_deliberate(call) and _fails(higher := replace(call, order=order)):
-                yield higher
+def has_kinks(operation: str) -> bool:
+    return any(word in operation for word in _KINKED)
 
 
 def _fails(call: Call) -> bool:

@@ -30,7 +30,7 @@ def search(scene: Scene, trial: ReplayTrial, reference: Reference, faults: Seque
     if scene.compiled and (cured := [fault for fault in faults if _agrees(eager, trial, fault.parameter)]):
         yield cured, scene.compiler(capturing, run, cured, "it goes away on the eager path")
     for call in capturing.backwards():
-        if (found := _wrong_alone(call, trial.subject.route, reference)) is not None:
+        if (found := _wrong_alone(call, trial.subject.route, reference, capturing.has_derivatives)) is not None:
             yield upstream(faults, capturing, call, run), describe(call, *found, trial.path)
     if cause := _wrong_forward(scene, trial.subject):
         yield faults, cause
@@ -74,9 +74,10 @@ def describe(call: Call, trial: ReplayTrial, leaf: str, path: str) -> Cause:
     return cause_at(call, details, bundle.of_call(call, "cpu" if path == "cpu" else "float64", trial.reference))
 
 
-def _wrong_alone(call: Call, route: Route, reference: Reference) -> tuple[ReplayTrial, str] | None:
+def _wrong_alone(call: Call, route: Route, reference: Reference, bypassed: bool) -> tuple[ReplayTrial, str] | None:
+    """With derivatives in the loss, gradient also `bypassed` the call's outputs, so a repeat stands in."""
     with suppress(Exception):  # an operator that cannot run alone is passed over
-        trial = ReplayTrial("operator", Subject(call, route, live=call.outgoing), reference)
+        trial = ReplayTrial("operator", Subject(call, route, live=None if bypassed else call.outgoing), reference)
         for verdict in judge(trial, list(call.leaves), Explained()):
             if verdict.kind:
                 return trial, verdict.parameter

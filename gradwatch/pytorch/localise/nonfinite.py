@@ -1,6 +1,7 @@
 """A gradient is NaN or infinite: did that come with the batch, or arise in the forward or the backward pass?"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from torch import Tensor
@@ -8,15 +9,15 @@ from torch import Tensor
 from gradwatch.causes import Cause
 from gradwatch.examination import Examination
 from gradwatch.pytorch.calls import Call
-from gradwatch.pytorch.intercept import is_plain
+from gradwatch.pytorch.intercept import Listener, is_plain
 from gradwatch.pytorch.localise import bundle
 from gradwatch.pytorch.localise.capture import Capturing, Sighting
 from gradwatch.pytorch.localise.search import Blame, Scene, blame, cause_at, cures
 from gradwatch.pytorch.reach import Reach
-from gradwatch.pytorch.recorder import Forward
 from gradwatch.pytorch.replay import Run, Setup
 from gradwatch.pytorch.subject import loss_gap
 from gradwatch.pytorch.trials import Subject
+from gradwatch.pytorch.window import Forward
 from gradwatch.verdict import Verdict
 
 
@@ -66,6 +67,7 @@ def _marked(faults: Sequence[Verdict], gradients: Mapping[str, Tensor]) -> list[
 def _origin(scene: Scene, capturing: Capturing, run: Run) -> Cause:
     spoilers = (c for c in capturing.backwards() if finite(c.incoming.values()) and not finite(c.outgoing.values()))
     at: Call | Sighting | None = next(spoilers, None) or capturing.hook
+    at = at or next(_spoiled_higher_derivatives(capturing), None)
     brought = [tensor for entry in scene.step.entries for tensor in _batch_tensors(entry.forward)]
     made = capturing.first_nan or capturing.first_infinity
     if any(tensor.isnan().any() for tensor in brought) or (
@@ -87,6 +89,15 @@ def _origin(scene: Scene, capturing: Capturing, run: Run) -> Cause:
     helps = at.incoming and finite([*at.incoming.values(), *at.inputs])
     details = cures(Subject(at), lambda gradients: finite(gradients.values())) if helps else []
     return cause_at(at, [origin, *details], bundle.of_call(at, "nonfinite", {}))
+
+
+def _spoiled_higher_derivatives(capturing: Capturing) -> Iterator[Call]:
+    for call in capturing.higher_derivatives():
+        gradients: Iterable[Tensor] = ()
+        with suppress(Exception):  # most operators have no such derivative at all
+            gradients = call.run(Setup(listener=Listener())).gradients.values()
+        if finite(call.inputs) and not finite(gradients):
+            yield call
 
 
 def _batch_tensors(forward: Forward) -> list[Tensor]:

@@ -46,7 +46,9 @@ def blame(
             ),
         )
     if rest := examination.pending(faults):
-        examination.blame(rest, replace(last, module=rest[-1].parameter.rpartition(".")[0] or None))
+        # A wrong gradient spreads towards the input. Finite differences may have stopped before the last layer.
+        layer = None if last.deliberate else rest[-1].parameter.rpartition(".")[0]
+        examination.blame(rest, replace(last, module=layer or None))
 
 
 @dataclass(frozen=True)
@@ -69,9 +71,10 @@ class Scene:
         regions = [site for site, used in capturing.regions if used & wrong] or [s for s, _ in capturing.regions]
         site = regions[-1] if regions else Site()
         details = [detail]
+        writer: bundle.Writer | None = bundle.of_step(self.step, "torch.compile", "eager")
         if capturing.hook:
-            details.append(f"compiled code ignores {capturing.hook.name} if it was added after the first compiled call")
-        writer = bundle.of_late_hook if capturing.hook else bundle.of_step(self.step, "torch.compile", "eager")
+            details.append(f"the step has {capturing.hook.name}; compiled code can skip or misplace one")
+            writer = bundle.of_late_hook if "module" in capturing.hook.name else None
         return Cause("torch.compile", site.module, site.location, tuple(details), write_bundle=writer)
 
 

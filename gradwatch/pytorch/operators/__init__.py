@@ -1,0 +1,1 @@
+"""scope="operators": checks of single operators, sampled from the live step, for models too large to replay."""

@@ -1,0 +1,153 @@
+"""Runs as each of two gloo ranks, and stores what every scenario found. test_distributed.py judges it."""
+
+import contextlib
+import json
+import math
+import sys
+from pathlib import Path
+
+import pytorch_lightning as pl
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from gradwatch.integrations.lightning import GradWatchCallback
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.nn.functional import all_gather
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+from torch_cases import Net, net_batches, net_loss
+
+import gradwatch
+from gradwatch.pytorch import team
+
+STEPS = 6
+RESULTS = {}
+
+
+def batches(faults):
+    """Faults strike rank 1 only."""
+    rank = dist.get_rank()
+    return [(x + rank, y, factor) for x, y, factor in net_batches(STEPS, faults if rank else None)]
+
+
+def ddp(model, **options):
+    return DistributedDataParallel(model, **options)
+
+
+def fsdp(model):
+    mesh = init_device_mesh("cpu", (2,))
+    for part in (model.stem, model.body[3], model):
+        fully_shard(part, mesh=mesh)
+    return model
+
+
+def weights(model):
+    values = [each.full_tensor() if hasattr(each, "full_tensor") else each for each in model.state_dict().values()]
+    return torch.cat([each.flatten().double() for each in values]).tolist()
+
+
+def loop(wrap, faults, watching, loss_fn=net_loss, accumulate=False, after_backward=None):
+    model = wrap(Net())
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    watch, steps, error = gradwatch.watch(model, optimizer, **watching) if watching else None, 0, None
+    try:
+        with watch or contextlib.nullcontext():
+            for batch in batches(faults):
+                for sync in (False, True) if accumulate else (True,):
+                    with contextlib.nullcontext() if sync else model.no_sync():
+                        (watch.forward(loss_fn, batch) if watch else loss_fn(model, batch)).backward()
+                if after_backward:
+                    after_backward(model, steps)
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=not accumulate)
+                steps += 1
+    except gradwatch.GradientError as raised:
+        error = str(raised)
+    return weights(model), watch, {"steps": steps, "error": error}
+
+
+class Module(Net, pl.LightningModule):
+    def training_step(self, batch):
+        loss = net_loss(self, batch)
+        self.log("loss", loss, sync_dist=True, on_step=True)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 0.01)
+
+
+class Sharded(Module):
+    def configure_model(self):
+        fsdp(self)
+
+
+def lightning(strategy, faults, watching, module=Module):
+    model, callback = module(), GradWatchCallback(**watching) if watching else None
+    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    options = {"accelerator": "cpu", "devices": 2, "max_epochs": 1, "logger": False, "use_distributed_sampler": False}
+    trainer = pl.Trainer(strategy=strategy(), callbacks=[callback] * bool(callback), **options, **quiet)
+    trainer.fit(model, DataLoader(batches(faults), batch_size=None))
+    return weights(model), callback, {"steps": trainer.global_step}
+
+
+def scenario(name, train, wrap, faults=None, compare=True, train_options=None, **options):
+    watching = {"every_n_steps": 2, "log_dir": Path(sys.argv[1], name), **options}
+    trained, watcher, result = train(wrap, faults, watching, **train_options or {})
+    if compare:
+        result["unchanged"] = trained == train(wrap, faults, None, **train_options or {})[0]
+    result["alerts"] = sorted({(a.step, a.rank, a.kind, a.parameter) for a in watcher.alerts})
+    RESULTS[name] = {**result, "notices": watcher.notices, "finite": all(map(math.isfinite, trained))}
+
+
+def gathering(model, batch):
+    logits = model(batch[0], float(batch[2]))
+    return F.cross_entropy(logits, batch[1]) + torch.cat(all_gather(logits)).square().mean()
+
+
+def failing_on_rank_1(model, batch):
+    if gradwatch.is_replaying() and dist.get_rank():
+        raise OSError("only here")
+    return net_loss(model, batch)
+
+
+def corrupt_reduction(model, step):
+    if step == 2 and dist.get_rank():
+        model.module.stem.weight.grad.neg_()
+
+
+def old_fsdp(model):
+    return type("FullyShardedDataParallel", (DistributedDataParallel,), {})(model)
+
+
+def main():
+    dist.init_process_group("gloo")
+    flip, nan = {2: -1}, {3: math.nan}
+    scenario("ddp", loop, ddp, flip)
+    scenario("ddp operators", loop, ddp, flip, scope="operators")
+    views = {"gradient_as_bucket_view": True, "find_unused_parameters": True}
+    scenario("no_sync and views", loop, lambda model: ddp(model, **views), flip, train_options={"accumulate": True})
+    scenario("fsdp", loop, fsdp, flip)
+    scenario("all_gather", loop, ddp, flip, train_options={"loss_fn": gathering})
+    scenario("lightning ddp", lightning, lambda: "ddp", flip)
+    scenario("lightning fsdp", lightning, pl.strategies.ModelParallelStrategy, flip, train_options={"module": Sharded})
+    scenario("budget", loop, ddp, every_n_steps=None)
+    scenario("failing check", loop, ddp, train_options={"loss_fn": failing_on_rank_1})
+    scenario("reduction", loop, ddp, train_options={"after_backward": corrupt_reduction})
+    scenario("nan", loop, ddp, nan, compare=False, every_n_steps=100)
+    for action in ("skip", "stop", "raise"):
+        scenario(action, loop, ddp, flip, compare=False, on_alert=action)
+    for name, wrap in (("skip nan", ddp), ("skip nan fsdp", fsdp)):
+        scenario(name, loop, wrap, nan, compare=False, on_alert="skip")
+    scenario("unsupported", loop, old_fsdp, nan, compare=False, on_alert="skip")
+    team.ROLL_CALL_SECONDS = 0.2
+    if dist.get_rank():
+        loop(ddp, None, None)
+    else:
+        scenario("alone", loop, ddp, compare=False)
+    Path(sys.argv[1], f"rank{dist.get_rank()}.json").write_text(json.dumps(RESULTS))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

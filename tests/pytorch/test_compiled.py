@@ -1,0 +1,131 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from test_operators import run
+from torch import nn
+from torch_cases import around, assert_healthy, assert_same_state, autocast, regression
+
+import gradwatch
+
+
+@pytest.fixture(autouse=True)
+def _forget_compiled_code():
+    torch.compiler.reset()
+
+
+class Compiler:
+    """A backend that counts its graphs, and multiplies tanh's gradient by `factor`."""
+
+    def __init__(self, factor=1.0):
+        self.graphs, self._factor = 0, factor
+
+    def __call__(self, graph, inputs):
+        from torch._dynamo.backends.common import aot_autograd
+
+        def backward(graph, _):
+            for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.tanh_backward.default):
+                node.target = self.tanh_backward
+            graph.recompile()
+            return graph
+
+        self.graphs += 1
+        return aot_autograd(fw_compiler=lambda graph, _: graph, bw_compiler=backward)(graph, inputs)
+
+    @property
+    def tanh_backward(self):
+        def tanh_backward(gradient, output):
+            return self._factor * torch.ops.aten.tanh_backward(gradient, output)
+
+        return tanh_backward
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(16, 16)
+
+    def forward(self, x):
+        return self.inner(x).tanh()
+
+
+def wrapped(model, backend):
+    return torch.compile(model, backend=backend, fullgraph=True), regression
+
+
+def in_place(model, backend):
+    model[1].compile(backend=backend, fullgraph=True)
+    return model, regression
+
+
+def submodule(model, backend):
+    model[1] = torch.compile(model[1], backend=backend, fullgraph=True)
+    return model, regression
+
+
+def forward_attribute(model, backend):
+    model[1].forward = torch.compile(model[1].forward, backend=backend, fullgraph=True)
+    return model, regression
+
+
+def loss_function(model, backend):
+    return model, torch.compile(regression, backend=backend, fullgraph=True)
+
+
+WAYS = [wrapped, in_place, submodule, forward_attribute, loss_function]
+
+
+def trained(way, factor=1.0, **options):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    (model, _, batch), compiler = around(Block()), Compiler(factor)
+    model, loss_fn = way(model, compiler)
+    return model, compiler.graphs, run(model, loss_fn, batch, 3, **options), compiler.graphs
+
+
+@pytest.mark.parametrize("scope", ["step", "operators"])
+@pytest.mark.parametrize("way", WAYS)
+def test_nothing_is_recompiled_and_nothing_changes(way, scope):
+    bare, _, _, bare_graphs = trained(way)
+    model, _, watch, graphs = trained(way, every_n_steps=1, scope=scope)
+    assert_same_state(bare, model)
+    assert graphs == bare_graphs == 1 and not watch.alerts
+    assert bool(watch.notices) == (way is loss_function and scope == "operators")
+
+
+@pytest.mark.parametrize(
+    ("way", "scope"), [*((way, "step") for way in WAYS), *((way, "operators") for way in WAYS[:4])]
+)
+def test_a_compiler_fault_is_blamed_on_its_region(way, scope):
+    alert = trained(way, -1, every_n_steps=100, scope=scope)[2].alerts[0]
+    assert (alert.kind, alert.operation, alert.persistent) == ("sign_flip", "torch.compile", True)
+    assert alert.parameter.startswith("1.inner")
+    assert alert.module == (None if way in (wrapped, loss_function) else "1") or way is loss_function
+
+
+def test_a_moderate_compiler_fault_in_bfloat16_is_no_precision_loss():
+    model, _, batch = around(Block())
+    report = gradwatch.check(torch.compile(model, backend=Compiler(1.2)), autocast(regression), batch)
+    assert {(alert.kind, alert.path, alert.operation) for alert in report.alerts} == {
+        ("scale", "eager", "torch.compile")
+    }
+
+
+def test_inductor_hides_its_dropout_masks_and_that_is_said():
+    model, loss_fn, batch = around(nn.GELU(), nn.Dropout(0.4))
+    report = assert_healthy(torch.compile(model), loss_fn, batch)
+    assert "fallback_random" in report.notices[0]
+
+
+def test_a_loop_without_watch_forward_recompiles_nothing():
+    (model, _, (x, y)), compiler = around(Block()), Compiler(-1)
+    model = torch.compile(model, backend=compiler, fullgraph=True)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with gradwatch.watch(model, optimizer, every_n_steps=2) as watch:
+        for _ in range(3):
+            optimizer.zero_grad()
+            F.mse_loss(model(x), y).backward()
+            optimizer.step()
+    assert compiler.graphs == 1 and {(alert.step, alert.kind) for alert in watch.alerts} == {
+        (0, "sign_flip"),
+        (2, "sign_flip"),
+    }

@@ -1,0 +1,113 @@
+"""Loops that never call `watch.forward`, and resuming."""
+
+import copy
+import io
+import math
+import pickle
+import sys
+
+import logs
+import pytest
+import torch
+from test_loop import plain, train
+from torch import nn
+from torch_cases import Net, assert_same_state, found, in_stem, net_batches, net_loss
+
+import gradwatch
+
+
+def untouched(watch, model, optimizer, batches):
+    for batch in batches:
+        optimizer.zero_grad()
+        net_loss(model, batch).backward()
+        optimizer.step()
+        with torch.no_grad():
+            model(batch[0])
+
+
+@pytest.mark.parametrize("scope", ["auto", "operators"])
+def test_the_models_own_backward_is_checked(scope):
+    faults = {2: -1, 5: math.nan}
+    bare, _ = train(untouched, faults, steps=5)
+    assert_same_state(bare, train(untouched, faults, steps=5, every_n_steps=2, scope=scope)[0])
+    _, watch = train(untouched, faults, every_n_steps=2, scope=scope)
+    assert found(watch.alerts) == in_stem(2, "sign_flip") | in_stem(5, "nonfinite") and not watch.notices
+    assert {alert.operation for alert in watch.alerts} == {"Faulty"}
+
+
+class TwoOutputs(Net):
+    def forward(self, x, factor):
+        logits = super().forward(x, factor)
+        return {"penalty": logits.square().mean(), "logits": logits, "unused": logits.exp()}
+
+
+def test_outputs_that_feed_each_other_are_not_counted_twice():
+    def loop(watch, model, optimizer, batches):
+        for x, y, factor in batches:
+            optimizer.zero_grad()
+            result = model(x, factor=float(factor))
+            (result["penalty"] + nn.functional.cross_entropy(result["logits"], y)).backward()
+            optimizer.step()
+
+    _, watch = train(loop, {4: 2}, model=TwoOutputs(), every_n_steps=2)
+    assert found(watch.alerts) == in_stem(4, "scale") and not watch.notices
+
+
+def test_a_loop_that_bypasses_the_model_is_told_so():
+    def loop(watch, model, optimizer, batches):
+        for batch in batches:
+            net_loss(model.forward, batch).backward()
+            optimizer.step()
+
+    _, watch = train(loop, {5: math.nan}, every_n_steps=2)
+    assert found(watch.alerts) == in_stem(5, "nonfinite") and "only the NaN sentinel" in watch.notices[0]
+
+
+def test_copies_of_a_watched_model_are_not_watched():
+    model = Net()
+    with gradwatch.watch(model, torch.optim.SGD(model.parameters(), 0.1)):
+        pickled, twin = pickle.dumps(model), copy.deepcopy(model)
+    assert b"gradwatch.pytorch" not in pickled
+    torch.testing.assert_close(pickle.loads(pickled).eval()(torch.ones(2, 6)), twin.eval()(torch.ones(2, 6)))
+    assert not model._forward_hooks and not model._forward_pre_hooks
+
+
+def test_a_resumed_loop_keeps_its_step_and_its_alerts(tmp_path):
+    _, first = train(faults={4: -1}, every_n_steps=4, log_dir=tmp_path)
+    torch.save(first.state_dict(), stored := io.BytesIO())
+
+    def resumed(watch, *arguments):
+        watch.load_state_dict(torch.load(io.BytesIO(stored.getvalue()), weights_only=True))
+        plain(watch, *arguments)
+
+    _, second = train(resumed, {2: 0}, steps=3, every_n_steps=4, log_dir=tmp_path)
+    assert second.alerts[:2] == first.alerts and found(second.alerts[2:]) == in_stem(8, "zero")
+    assert list(logs.scalars(tmp_path)["gradwatch/coverage"]) == [0, 4, 6, 8]
+
+
+def test_an_unchecked_step_calls_no_more_python_for_more_parameters():
+    def calls(layers):
+        model, count = nn.Sequential(*(nn.Linear(2, 2) for _ in range(layers))), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.0)
+        with gradwatch.watch(model, optimizer, every_n_steps=100) as watch:
+            for step in range(3):
+                sys.setprofile((lambda frame, event, _: count.append(frame.f_code.co_filename)) if step == 2 else None)
+                watch.forward(lambda m, b: m(b).sum(), torch.ones(2)).backward()
+                optimizer.step()
+            sys.setprofile(None)
+        return sum(filename.startswith(gradwatch.__path__[0]) for filename in count)
+
+    assert calls(2) == calls(20)
+
+
+def test_the_norm_that_clipping_computes_is_reused(tmp_path, monkeypatch):
+    monkeypatch.setattr("gradwatch.pytorch.sentinel._norms", None)
+    model, norms = Net(), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with gradwatch.watch(model, optimizer, log_dir=tmp_path) as watch:
+        for batch in net_batches(3):
+            optimizer.zero_grad()
+            watch.forward(net_loss, batch).backward()
+            norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.01).item())
+            optimizer.step()
+    assert list(logs.scalars(tmp_path)["gradwatch/grad_norm"].values()) == norms and not watch.notices
