@@ -1,6 +1,7 @@
 """Writes a TensorBoard event file."""
 
 import os
+import re
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -45,6 +46,7 @@ class EventFile:
         self._write_string(0, custom_scalars.CONFIG_SUMMARY_TAG, custom_scalars.PLUGIN_NAME, layout)
 
     def picture(self, step: int, tag: str, picture: Picture) -> None:
+        tag = re.sub(r'[\\"]', "_", tag)  # TensorBoard's data server cannot serve an image whose tag has either
         image = Summary.Image(encoded_image_string=picture.png, width=picture.width, height=picture.height)
         self._write(step, [Summary.Value(tag=PREFIX + tag, image=image)])
 

@@ -79,7 +79,8 @@ class RunLog:
         if leads:
             with self._attempting("sending a notification"):
                 self._notifier.announce(leads, time.monotonic())
-            self._write_summary()  # first, so that it counts an alert whose line `kill -9` tears
+            if self._verdict != "alerts":
+                self._write_summary()  # first, so that it counts an alert whose line `kill -9` tears
         if kept:
             with self._writing():
                 alert_log.append(self._directory, kept)

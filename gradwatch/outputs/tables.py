@@ -23,17 +23,19 @@ def status(summary: Summary, found: Iterable[Alert]) -> str:
 
 
 def _causes(groups: Sequence[AlertGroup]) -> str:
+    """Messages get a table of their own: beside them, TensorBoard would break the other cells' words."""
     rows = [
         [
             group.steps,
             ", ".join(group.kinds),
-            html.escape(printable(list_names(group.parameters))),
-            _lines("\n".join(filter(None, [group.operation, group.module and f"in {group.module}"])) or "not found"),
-            _lines(group.message),
+            _text(list_names(group.parameters)),
+            _text(" in ".join(filter(None, [group.operation, group.module])) or "not found"),
+            list_names([str(rank) for rank in group.ranks]),
         ]
         for group in groups
     ]
-    return _table(["Steps", "Kind", "Parameters", "Cause", "First alert"], rows)
+    messages = [[_lines(group.message)] for group in groups[:MOST_ROWS]]
+    return _table(["Steps", "Kind", "Parameters", "Cause", "Rank"], rows) + _table(["First alert"], messages)
 
 
 def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -47,3 +49,7 @@ def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 def _lines(text: str) -> str:
     return "<br>".join(html.escape(line.strip()) for line in printable_lines(text))
+
+
+def _text(text: str) -> str:
+    return html.escape(printable(text))
