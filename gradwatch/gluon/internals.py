@@ -2,6 +2,7 @@
 
 import ctypes
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -9,6 +10,7 @@ from types import MethodType
 from typing import Any, TypeAlias
 
 import mxnet as mx
+import numpy as np
 from mxnet.ndarray import register
 
 Array: TypeAlias = Any
@@ -85,6 +87,14 @@ def as_list(arrays: Any) -> list[Any]:
 def unallocated(like: Array) -> Array:
     """An `out=` array that takes whatever shape the operator gives it."""
     return (mx.np.ndarray if isinstance(like, mx.np.ndarray) else mx.nd.NDArray)(mx.nd.ndarray._new_empty_handle())
+
+
+def host_view(array: Array) -> Any:
+    """A finished, dense CPU array as a flat NumPy one, without a copy. Valid until MXNet's next operation on it."""
+    address, dtype = ctypes.c_void_p(), np.dtype(array.dtype)
+    mx.base.check_call(mx.base._LIB.MXNDArrayGetData(array.handle, ctypes.byref(address)))
+    memory = (ctypes.c_char * (math.prod(array.shape) * dtype.itemsize)).from_address(address.value or 0)
+    return np.frombuffer(memory, dtype)
 
 
 def fill(array: Array, values: Any) -> None:

@@ -143,18 +143,18 @@ class GluonWatch(Watch):
 
     def _conclude(self) -> Action:
         self._read_late()
-        reading = None
+        reading, waits = None, self._check is not None or self._must_wait()
         with self._monitor.guard("the NaN sentinel"):
             self._note_other_processes()
-            reading = sentinel.Reading(self._parameters)  # queued while the backward pass still runs
-        if self._check is None and not self._must_wait():
+            reading = sentinel.Reading(self._parameters, before_update=waits)
+        if not waits:
             self._late = (self._step, reading) if reading else None
             return Action.CONTINUE
         if reading:
             reading.wait()  # unguarded: the time and any error are training's own
         examination = self._check[0].examination if self._check else None
         with self._monitor.guard("the NaN sentinel"):
-            norm, broken = reading.result(buffers_unchanged=True) if reading else (math.nan, [])
+            norm, broken = reading.result() if reading else (math.nan, [])
             if self._record(self._step, norm, broken):
                 return Action.CONTINUE  # the scaler skips this update, and a check that was due stays due
             if broken:
@@ -191,7 +191,7 @@ class GluonWatch(Watch):
         (step, reading), self._late = self._late, None
         reading.wait()
         with self._monitor.guard("the NaN sentinel"):
-            norm, broken = reading.result(buffers_unchanged=False)
+            norm, broken = reading.result()
             if not self._record(step, norm, broken) and broken:
                 examination = self._examination(step)
                 advice = 'found after the update; with on_alert={"nonfinite": "skip"} it is found and traced before'
