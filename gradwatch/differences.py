@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Protocol
 
@@ -65,7 +65,9 @@ def measure_slope(along: Callable[[float], float], centre: float, claimed: float
             return Slope(claimed, slope.measured, 0.0, step)
         slopes[step] = slope
     if all(slope.measured == 0 for slope in slopes.values()):
-        return slopes[STEPS[0]]
+        # With a gradient claimed, a value of ordinary size may have swallowed the change, however small the loss.
+        swallowed = 4 * math.ulp(max(abs(centre), 1.0)) / STEPS[0]
+        return replace(slopes[STEPS[0]], uncertainty=swallowed)
     estimates = []
     for steps in zip(STEPS, STEPS[1:], STEPS[2:], strict=False):
         values = [slopes[step].measured for step in steps]

@@ -177,8 +177,8 @@ class Examination:
         if lossy:
             worst = max(lossy, key=lambda verdict: verdict.gap.error)
             self.notice(
-                f"step {self.step}: rounding moves {len(lossy)} gradients by over "
-                f"{percent(NOTEWORTHY_PRECISION_LOSS)}, {worst.parameter} most ({percent(worst.gap.error)}). "
+                f"step {self.step}: rounding moves the gradient of {worst.parameter} by {percent(worst.gap.error)}, "
+                f"and {len(lossy)} in all by over {percent(NOTEWORTHY_PRECISION_LOSS)}. "
                 "This is precision loss, from 16 bits or a saturated sigmoid, tanh or softmax. If training suffers, "
                 "widen those layers or use a loss that takes logits.",
                 key="precision loss",

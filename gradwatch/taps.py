@@ -37,6 +37,14 @@ class Tap:
             self._installed = None
 
     @contextmanager
+    def heard_by(self, listener: Listener) -> Iterator[None]:
+        try:
+            self.add(listener)
+            yield
+        finally:
+            self.remove(listener)
+
+    @contextmanager
     def alone(self, listener: Listener) -> Iterator[None]:
         """Listens for a while, with all other listeners muted."""
         others, self._listeners = self._listeners, []

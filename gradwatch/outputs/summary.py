@@ -9,6 +9,7 @@ from typing import Literal
 from gradwatch.causes import percent
 from gradwatch.outputs import stored
 from gradwatch.outputs.text import counted
+from gradwatch.schedule import STARTUP_SECONDS
 
 FORMAT_VERSION = 1
 FILE_NAME = "run.json"
@@ -31,12 +32,17 @@ class Summary:
     def verdict(self) -> Literal["alerts", "healthy", "unchecked"]:
         return "alerts" if self.alert_count else "healthy" if self.checked_steps and self.coverage else "unchecked"
 
+    @property
+    def _is_start_up(self) -> bool:
+        """A short run's share says little about a long one's."""
+        return self.overhead > 0.01 and self.seconds <= 1.5 * STARTUP_SECONDS
+
     def __str__(self) -> str:
         parts = [
             f"{self.checked_steps} of {self.steps} steps checked",
             f"coverage {self.coverage:.0%}",
             counted(self.alert_count, "alert"),
-            f"overhead {percent(self.overhead)} ({self.seconds:.1f} s)",
+            f"overhead {percent(self.overhead)} ({self.seconds:.1f} s{', a start-up cost' * self._is_start_up})",
         ]
         if self.overflows:
             parts.append(counted(self.overflows, "loss-scale overflow"))

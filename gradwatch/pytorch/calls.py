@@ -86,7 +86,7 @@ class Call:
         with quarantine(setup), self.shelter(), self.random.rewound(), setup.route.entered():
             tensors = [setup.leaf(str(i) if i in self.trainable else None, t) for i, t in enumerate(self.inputs)]
             leaves = {str(index): tensors[index].requires_grad_() for index in self.trainable}
-            with private.engine.alone(intercepted):
+            with private.engine.alone(private.engine_listener(intercepted)):
                 with self.modes.entered(), interceptor.forward() if interceptor else nullcontext():
                     outputs = self._compute([tensor.clone() for tensor in tensors], list(leaves.values()))
                 incoming = {i: pattern(each) for i, each in enumerate(outputs)} if self.order else self.incoming

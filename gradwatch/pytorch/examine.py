@@ -140,7 +140,7 @@ class Check:
         if (written := [name for name in names if name not in exact.names]) and not scene.step.entries[
             0
         ].forward.updates:
-            examination.skip("the step overwrites them.", differences.PATH, written)
+            examination.skip("they are sparse, or the step overwrites them.", differences.PATH, written)
         if not exact.names:
             return
         outcome = differences.differentiate(exact, exact.names)

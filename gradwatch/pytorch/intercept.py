@@ -212,8 +212,6 @@ class Interceptor(TorchFunctionMode):
         route, name, inputs = self._route, operation.name, operation.inputs
         if name == "view" and isinstance(args[-1], torch.dtype) and args[-1] != args[0].dtype:
             raise NotCheckable("the step reinterprets a tensor's bits, which means nothing in another precision.")
-        if name.endswith("rms_norm") and not any(type(value) is float for value in (*args, *kwargs.values())):
-            args, kwargs = args[:3], {**kwargs, "eps": torch.finfo(torch.float32).eps}  # the default follows the dtype
         suited = [route.suits(tensor) for tensor in inputs]
         target = inputs[0] if operation.in_place and inputs and not suited[0] else None
         mixed = not all(suited) and any(ok and _is_float(t) for ok, t in zip(suited, inputs, strict=True))

@@ -1,6 +1,7 @@
 """Every private torch API that gradwatch relies on. tests/pytorch/test_private.py pins what each is assumed to do."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
@@ -32,6 +33,17 @@ version_of = attrgetter("_version")
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def engine_listener(listener: Callable[..., Any]) -> Callable[..., Any]:
+    """Fits a listener for `engine`: deaf to other threads' backward passes, and never traced by the compiler."""
+    thread = threading.get_ident()
+
+    def listen(proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        ours = threading.get_ident() == thread or in_backward()  # a nested pass may be on the device's thread
+        return listener(proceed, *args, **kwargs) if ours else proceed(*args, **kwargs)
+
+    return cast(Callable[..., Any], torch.compiler.disable(listen))
 
 
 def in_function_forward() -> bool:

@@ -125,7 +125,7 @@ class Reach:
         """Tensors, arrays and iterators by id, each with whether it is owned."""
         self.generators: list[Any] = []
         self.steppers: list[Optimizer | LRScheduler] = []
-        self.data_parallel: list[nn.parallel.DistributedDataParallel] = []
+        self.modules: list[nn.Module] = []
         self._seen: dict[object, tuple[Any, bool]] = {}
         self._queue = deque((root, 0) for root in roots)
         while self._queue:
@@ -178,8 +178,7 @@ class Reach:
         elif kind is types.CellType:
             self._hold(_Attributes(value, ["cell_contents"], owned=False), depth)
         elif issubclass(kind, nn.Module):
-            if issubclass(kind, nn.parallel.DistributedDataParallel):
-                self.data_parallel.append(value)
+            self.modules.append(value)
             if issubclass(kind, torch.jit.ScriptModule):
                 self._hold(_Scripted(value, owned=True), 0)
                 self._follow(value.children(), 0)

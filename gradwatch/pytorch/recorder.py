@@ -1,13 +1,11 @@
 """Records what the live step did: its forward calls, its backward passes, and the gradient that they left."""
 
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node, get_gradient_edge
 
@@ -42,12 +40,11 @@ class Recorder:
         self._open: Forward | None = None
         self._latest: Snapshot | None = None
         self._updated = False
-        self._thread = threading.get_ident()
-        self._listener = torch.compiler.disable(self._on_backward)
-        private.engine.add(self._listener)
+        self._listening = ExitStack()
+        self._listening.enter_context(private.engine.heard_by(private.engine_listener(self._on_backward)))
 
     def close(self) -> None:
-        private.engine.remove(self._listener)
+        self._listening.close()
         self.window, self._latest = Window(), None
 
     @contextmanager
@@ -99,8 +96,7 @@ class Recorder:
                 self._open.updates[-1].update({id(each): each.detach().clone() for each in parameters})
 
     def _on_backward(self, proceed: Callable[..., Any], roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        nested = private.in_backward() or threading.get_ident() != self._thread
-        if nested or self.window.failure or not kwargs.get("accumulate_grad"):
+        if private.in_backward() or self.window.failure or not kwargs.get("accumulate_grad"):
             return proceed(roots, *args, **kwargs)
         resets, arrivals, local = Resets(), Arrivals(), Resets()
         with ExitStack() as hooks:

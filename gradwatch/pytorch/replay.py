@@ -1,6 +1,5 @@
 """Runs a recorded window again, on stand-ins for the model's state."""
 
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -135,7 +134,6 @@ class _EntryReplay:
         if entry.factors:
             self._backwards.append(entry.resets)
         self._updates = iter(entry.forward.updates)
-        self._thread = threading.get_ident()
         self._shadow = Shadow({})
 
     def run(self) -> None:
@@ -151,7 +149,7 @@ class _EntryReplay:
                 if isinstance(stepper, torch.optim.Optimizer):
                     stack.enter_context(overridden(stepper, "step", self._update))
             stack.enter_context(forward.step.inert(self._update))
-            stack.enter_context(private.engine.alone(torch.compiler.disable(self._on_backward)))
+            stack.enter_context(private.engine.alone(private.engine_listener(self._on_backward)))
             try:
                 self._compute()
             except _Finished:
@@ -195,8 +193,6 @@ class _EntryReplay:
         self, proceed: Callable[..., Any], roots: Sequence[Any], factors: Sequence[Any], *args: Any, **kwargs: Any
     ) -> Any:
         nested, accumulating = private.in_backward(), bool(kwargs.get("accumulate_grad"))
-        if threading.get_ident() != self._thread and not nested:
-            return proceed(roots, factors, *args, **kwargs)
         if nested or not accumulating:
             with (
                 self._shadow.sparing(roots) if accumulating else nullcontext(),

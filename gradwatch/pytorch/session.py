@@ -57,6 +57,7 @@ class Session:
         self._buffers: BufferBackup | None = None
         self._depth = 0
         self._nan_response = monitor.options.response("nonfinite")
+        monitor.declare(monitor.options.select(parameters_by_name(model)))
         self._unsupported = unsupported or parallel.unsupported(wrapper or model)
         if self._unsupported:
             monitor.notice(f"{self._unsupported} is not supported, so only the NaN sentinel runs. DDP and FSDP2 are.")

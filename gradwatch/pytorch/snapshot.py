@@ -118,8 +118,11 @@ class Snapshot:
         with ExitStack() as stack:
             for stepper in self.reach.steppers:
                 stack.enter_context(overridden(stepper, "step", lambda *_, **__: None))
-            for wrapper in self.reach.data_parallel:
-                stack.enter_context(overridden(wrapper, "forward", wrapper.module))
+            for module in self.reach.modules:
+                if isinstance(module, nn.parallel.DistributedDataParallel):
+                    stack.enter_context(overridden(module, "forward", module.module))
+                elif type(module).__name__ == "_FabricModule":  # it refuses a backward pass that is not Fabric's
+                    stack.enter_context(overridden(module, "_register_backward_hook", lambda tensor: tensor))
             yield
 
     def _revive(self, key: int, saved: Any, convert: Convert) -> Any:

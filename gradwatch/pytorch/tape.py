@@ -94,7 +94,7 @@ class Recording(_Taping):
         if (operation.name == "data" or operation.in_place) and operation.inputs:
             self._tape.touches_weights |= isinstance(operation.inputs[0], torch.nn.Parameter)
         arguments: list[tuple[int | str, Any]] = [*enumerate(operation.args), *operation.kwargs.items()]
-        if numbers := {place: value for place, value in arguments if type(value) is float}:
+        if numbers := {place: value for place, value in arguments if type(value) is float} or _defaults(operation):
             self._tape.numbers[operation.key] = numbers
 
     def _after(self, operation: Operation, result: Any) -> Any:
@@ -116,7 +116,7 @@ class Anchoring(_Taping):
     def _before(self, operation: Operation) -> None:
         if numbers := self._tape.numbers.get(operation.key):
             operation.args = tuple(numbers.get(place, value) for place, value in enumerate(operation.args))
-            operation.kwargs = {place: numbers.get(place, value) for place, value in operation.kwargs.items()}
+            operation.kwargs.update({place: value for place, value in numbers.items() if isinstance(place, str)})
 
     def _after(self, operation: Operation, result: Any) -> Any:
         recorded = self._tape.outputs.get(operation.key)
@@ -149,6 +149,18 @@ class Anchoring(_Taping):
         recorded = recorded.to(output)
         gap = torch.where(output == recorded, 0, output - recorded)  # masks hold equal infinities
         return bool(gap.norm() <= self._tolerance * output.nan_to_num(0, 0, 0).norm())
+
+
+def _defaults(operation: Operation) -> dict[int | str, float]:
+    """Thresholds that torch takes from the dtype when none is given."""
+    if operation.name not in ("rms_norm", "linalg_pinv", "linalg_matrix_rank"):
+        return {}
+    x = operation.inputs[0]
+    eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
+    if operation.name == "rms_norm":
+        return {3 if len(operation.args) > 3 else "eps": eps}
+    plain = len(operation.args) == 1 and operation.kwargs.keys() <= {"hermitian"}
+    return {"rtol": eps * max(x.shape[-2:])} if plain else {}
 
 
 def is_own(output: Tensor, operation: Operation) -> bool:

@@ -236,3 +236,13 @@ def test_hidden_dropout_masks_are_checked_without_dropout(monkeypatch):
     assert not report.alerts and "without dropout" in report.notices[0]
     plant(model[0], torch.neg)
     assert {alert.kind for alert in gradwatch.check(model, loss_fn, batch).alerts} == {"sign_flip"}
+
+
+def test_what_torchs_own_samples_showed_to_be_no_fault():
+    def check(function, value):
+        model = nn.ParameterList([value])
+        return gradwatch.check(model, lambda m, _: function(m[0]).cos().sum() - value.numel(), None)
+
+    assert not check(lambda x: torch.linalg.pinv(x @ x.T), torch.randn(6, 2)).alerts  # its cut-off follows the dtype
+    assert not check(lambda x: torch.special.ndtr(x) + 1, torch.tensor([-9.5])).alerts  # too flat to measure
+    assert not check(torch.linalg.cholesky, torch.eye(3) + 0.1).alerts  # it reads one triangle

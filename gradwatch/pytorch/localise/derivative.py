@@ -28,7 +28,8 @@ STEP = 1e-7
 # Their documentation says that the gradient is other than the derivative: always, or with one of these options.
 DOCUMENTED = (
     *("gumbel_softmax", "fake_quantize", "fused_moving_avg", "_standard_gamma", "_sample_dirichlet", "normal"),
-    *("gaussian_nll_loss", "binary_cross_entropy", "cosine_similarity", "to_dense"),
+    *("gaussian_nll_loss", "binary_cross_entropy", "cosine_similarity", "to_dense", "nextafter"),
+    *("cholesky", "linalg_cholesky", "linalg_eigh", "linalg_eigvalsh"),  # they read only one triangle
 )
 DOCUMENTED_OPTIONS = ("padding_idx", "scale_grad_by_freq", "max_norm")
 _KINKED = (

@@ -60,8 +60,7 @@ class Probe:
             wrapper = partial(self._through, module, attribute, getattr(module, attribute))
             self._overrides.enter_context(overridden(module, attribute, wrapper))
         if self._first:
-            private.compiled_entries.add(self._on_compiled_entry)
-            self._overrides.callback(private.compiled_entries.remove, self._on_compiled_entry)
+            self._overrides.enter_context(private.compiled_entries.heard_by(self._on_compiled_entry))
             self._sampling.enter_context(self._interceptor.forward())
 
     def finish(self) -> None:

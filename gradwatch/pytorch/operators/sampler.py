@@ -1,7 +1,7 @@
 """Copies a few operators' inputs and gradients out of the live step, without changing what it computes."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -86,8 +86,8 @@ class Sampler(Listener):
         self.restricted = False
         """The backward pass was for only some inputs."""
         self._closed = self._accumulating = False
-        self._on_backward: Any = torch.compiler.disable(self._follow_backward)
-        private.engine.add(self._on_backward)
+        self._hooks = ExitStack()
+        self._hooks.enter_context(private.engine.heard_by(private.engine_listener(self._follow_backward)))
         self._learn_names()
 
     def _learn_names(self) -> None:
@@ -112,8 +112,7 @@ class Sampler(Listener):
     def close(self) -> None:
         """A graph that is kept and run again must not change samples that the worker already has."""
         self._closed = True
-        private.engine.remove(self._on_backward)
-        self._on_backward = None
+        self._hooks.close()
 
     def _follow_backward(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """`autograd.grad` also runs the sampled nodes, and with `create_graph` opens other ways into them."""

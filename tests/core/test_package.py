@@ -1,0 +1,59 @@
+"""The package as users get it, and the code in its manual."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import gradwatch
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *(page for page in sorted(ROOT.glob("docs/*.md")) if page.name != "gluon.md")]
+
+
+def code_in(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
+
+
+def test_importing_it_imports_no_framework():
+    code = "import sys, gradwatch; print(*{'torch', 'mxnet', 'lightning', 'matplotlib'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+def test_what_is_no_model_is_refused():
+    with pytest.raises(TypeError, match="not dict"):
+        gradwatch.check({}, print, None)
+
+
+def test_the_readme_runs_from_a_built_wheel(tmp_path):
+    source, installed = tmp_path / "source", tmp_path / "installed"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "runs"))
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", installed, source], check=True
+    )
+    assert (installed / "gradwatch/py.typed").exists() and (
+        installed / "gradwatch/pytorch/localise/repro.py.txt"
+    ).exists()
+    code = code_in(ROOT / "README.md") + "\nimport gradwatch.integrations as package; print(package.__file__)"
+    environment = {**os.environ, "PYTHONPATH": str(installed)}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True)
+    assert str(installed) in done.stdout and "coverage 100%, 0 alerts" in done.stderr
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("page", [page for page in PAGES[1:] if code_in(page)], ids=lambda page: page.name)
+def test_the_manuals_code_runs(page, capsys):
+    """Each page goes on from the README's model and data."""
+    namespace = {}
+    exec(code_in(ROOT / "README.md").partition("trainer = ")[0] + code_in(page), namespace)
+    assert not re.search(r" [1-9]\d* alerts?,", capsys.readouterr().err)
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in [*PAGES, ROOT / "docs/gluon.md", ROOT / "CONTRIBUTING.md"]:
+        for target in re.findall(r"]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
