@@ -47,7 +47,8 @@ def _symptom(verdict: Verdict) -> str:
         return "has another gradient than on the other ranks"
     if math.isnan(gap.error):
         return f"has a gradient that {path} refuses to compute"
-    return f"is {percent(gap.error)} off (cosine {gap.cosine:.3f} against {path}; {explained})"
+    amount = percent(gap.error) if gap.error < 100 else f"{gap.error:.2g} times its size"
+    return f"is {amount} off (cosine {gap.cosine:.3f} against {path}; {explained})"
 
 
 def explanation(cause: Cause, verdict: Verdict, others: int) -> list[str]:
@@ -74,5 +75,6 @@ def percent(share: float) -> str:
 
 
 def describe_error(error: BaseException) -> str:
-    first_line = next(iter(str(error).strip().splitlines()), "")
-    return f"{type(error).__name__}: {first_line[:300]}"
+    lines = str(error).strip().splitlines() or [""]
+    gist = lines[-1] if lines[0].startswith("Traceback") else lines[0]  # MXNet starts with its C++ stack
+    return f"{type(error).__name__}: {gist[:300]}"

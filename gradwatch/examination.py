@@ -50,6 +50,7 @@ class Examination:
         self.notices: dict[str, Notice] = {}
         self.skipped: list[Skipped] = []
         self.needs_operators = False
+        self.takes_rare_paths = options.paths == "auto" and history.checks % RARE_CHECKS == 0
         self._history, self._rank = history, rank
         self._accounted: set[str] = set()
         self._covered: set[str] = set()
@@ -60,10 +61,6 @@ class Examination:
         if path == "reference":
             return self.options.reference is not None
         return self.options.paths == "all" or path in self.options.named_paths
-
-    @property
-    def takes_rare_paths(self) -> bool:
-        return self.options.paths == "auto" and self._history.checks % RARE_CHECKS == 0
 
     def pending(self, verdicts: Sequence[Verdict]) -> list[Verdict]:
         """The faults among `verdicts` that have no cause yet."""
@@ -137,6 +134,10 @@ class Examination:
     def dismiss(self, faults: Sequence[Verdict]) -> None:
         """For faults that another alert already stands for."""
         self._accounted.update(fault.parameter for fault in faults)
+
+    def withdraw(self, faults: Sequence[Verdict]) -> None:
+        """For faults that turned out to be the reference's."""
+        self.verdicts[:] = [verdict for verdict in self.verdicts if not any(verdict is fault for fault in faults)]
 
     def notice(self, text: str, key: str | None = None) -> None:
         """Notices with the same key, by default their text, are said once in a run."""

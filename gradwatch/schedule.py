@@ -25,6 +25,8 @@ class Schedule:
         self._last_checked: int | None = None
         self._owed = True
         self._shapes: set[Hashable] = set()
+        self.next_costs_more = 0.0
+        """Seconds by which the next check is expected to exceed the last."""
         self.agreed_step: float | None = None
         """In a distributed run: the next step to check, since ranks cannot each follow their own clock."""
 
@@ -55,7 +57,7 @@ class Schedule:
     def forecast(self, step: int) -> float:
         """The step at which the next check becomes affordable, if steps go on at their mean pace."""
         per_step = self._earned() / (step - self._first_step + 1)
-        wait = (self._last_cost + self._spent["check"] - self._earned()) / max(per_step, 1e-12)
+        wait = (self._last_cost + self.next_costs_more + self._spent["check"] - self._earned()) / max(per_step, 1e-12)
         early = max(self._next_early_step, step + wait - STARTUP_SECONDS / max(per_step, 1e-12))
         return max(step + 1, math.ceil(min(step + wait, early)))
 
@@ -69,7 +71,7 @@ class Schedule:
         new_shapes = shapes not in self._shapes and len(self._shapes) < REMEMBERED_SHAPES
         if new_shapes or step >= self._next_early_step:
             balance += STARTUP_SECONDS
-        return balance >= self._last_cost * (0.5 if new_shapes else 1)
+        return balance >= (self._last_cost + self.next_costs_more) * (0.5 if new_shapes else 1)
 
     @contextmanager
     def timing(self, account: str) -> Iterator[None]:

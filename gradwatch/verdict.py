@@ -15,6 +15,7 @@ FLOOR_16_BIT = 0.025  # a healthy bfloat16 ResNet-50 has a median error of 1.1%
 PRECISION_LOSS_LIMIT = 0.5  # healthy trained models reach 48% in 16 bits
 STEADY = 3  # a fault's mean error over its spread between re-rolls
 TRANSIENT = 10  # a one-off fault's error over that of the re-rolls
+GARBAGE = 1e6  # an error over the norm of all gradients
 MOST_ROLLS = 12  # pure noise in a single number passes STEADY once in two million at this count
 UNDERFLOW = 1e-30  # float32 starts to lose digits here, so float64 proves nothing
 SAMPLED_VALUES = 256
@@ -142,6 +143,8 @@ def judge(trial: Trial, names: Collection[str], explained: Explained) -> list[Ve
             else:
                 suspects.append(verdict)
     for verdict in _confirm(trial, suspects):
+        if verdict.kind is None and not verdict.precision_loss and _is_garbage(trial, verdict, total):
+            verdict = verdict.as_fault(0.0)
         verdicts[verdict.parameter] = verdict
         if verdict.kind is None:
             explained.remember(verdict, total)
@@ -174,6 +177,13 @@ def _is_negligible(gap: Gap, total: float, unit: float) -> bool:
     if gap.distance < UNDERFLOW and unit >= FLOAT32_UNIT:
         return True
     return gap.reference_norm < 1e-6 * gap.norm and gap.norm < min(100 * max(unit, FLOAT32_UNIT), 0.01) * total
+
+
+def _is_garbage(trial: Trial, verdict: Verdict, total: float) -> bool:
+    """Uninitialised memory changes with each re-roll as rounding does, but no rounding dwarfs all stable gradients."""
+    if not 0 < GARBAGE * total < verdict.gap.distance:
+        return False
+    return Gap.between(trial.reroll(1)[1].get(verdict.parameter), trial.reference.get(verdict.parameter)).error < FLOOR
 
 
 def _confirm(trial: Trial, suspects: list[Verdict]) -> Iterator[Verdict]:

@@ -86,10 +86,9 @@ class Inspection:
         with self.examination.attempt(path):
             try:
                 yield
-            except mx.MXNetError as error:
+            except mx.MXNetError:
                 arrays.discard_pending_errors()
-                lines = str(error).strip().splitlines()  # 1.9.1 puts the message after a C++ traceback
-                raise mx.MXNetError(lines[-1] if lines[0].startswith("Traceback") else lines[0]) from error
+                raise
 
     def _paths(self, program: Program) -> Iterator[Path]:
         examination, options = self.examination, self.examination.options
@@ -168,7 +167,7 @@ class Inspection:
             self._compare(path, replay, observed)
 
     def _withdraw(self, faults: Sequence[Verdict], path: str | None = None, reason: str | None = None) -> None:
-        self.examination.verdicts[:] = [v for v in self.examination.verdicts if not any(v is f for f in faults)]
+        self.examination.withdraw(faults)
         if faults and reason:
             self.examination.skip(reason, path, [fault.parameter for fault in faults])
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradwatch.examination import Examination, Findings
+from gradwatch.examination import RARE_CHECKS, Examination, Findings
 from gradwatch.monitor import Monitor
 from gradwatch.pytorch import parallel
 from gradwatch.pytorch.examine import examine
@@ -21,6 +21,7 @@ from gradwatch.pytorch.snapshot import NotReady
 from gradwatch.pytorch.window import Step, Window
 
 STEPS_PER_CHECK = 4  # a repeat and a float64 pass, until a check has been timed
+STEPS_PER_RARE_PATHS = 8  # finite differences: one more float64 pass, and five forward ones
 SMALL_MODEL = 2**20  # parameters; a first step of this size is replayed however long it took to warm up
 
 
@@ -37,6 +38,7 @@ class Checker:
         self._began: tuple[float, float] = (0.0, 0.0)
         self._step_seconds: float | None = None
         self._replay_seconds: float | None = None
+        self._replays_until_rare = 0
         self.replayable = not any(map(parallel.is_sharded, model.parameters()))
         if not self.replayable and monitor.options.scope == "step":
             monitor.notice("a sharded model cannot be replayed as a whole, so operators are sampled instead.")
@@ -107,16 +109,14 @@ class Checker:
     def check(self, examination: Examination, parameters: Mapping[str, Tensor]) -> Findings:
         window, options = self.window, self._monitor.options
         if window and (self._probe is None or window.compiled or self._replay_fits()):
-            start, routine = time.perf_counter(), not examination.takes_rare_paths
-            examine(examination, self._model, parameters, window)
-            if routine and not examination.alerts:
-                self._replay_seconds = time.perf_counter() - start
+            self._replay(examination, parameters, window)
             if examination.needs_operators and options.scope == "auto":
                 self.replayable = False
                 examination.notice("single operators are checked from here on, in place of whole steps.")
             if self.replayable or self._probe is None:
                 self._monitor.coverage_accumulates = False
                 return examination.findings()
+        self._monitor.schedule.next_costs_more = 0.0
         if self._probe is None:  # the worker is behind
             return replace(examination.findings(), coverage=None)
         if options.scope == "auto" and self.replayable:
@@ -131,6 +131,21 @@ class Checker:
             self._postponed.names += examination.names
             return replace(examination.findings(), coverage=None)
         return self._submit(examination)
+
+    def _replay(self, examination: Examination, parameters: Mapping[str, Tensor], window: Window) -> None:
+        schedule, step_seconds = self._monitor.schedule, self._step_seconds or 0.0
+        rare = self._monitor.options.paths == "auto" and self._replays_until_rare <= 0
+        # If they would overrun the start-up allowance they go to the next check, which waits for the budget.
+        too_dear = self._probe is not None and not schedule.fits(
+            (STEPS_PER_CHECK + STEPS_PER_RARE_PATHS) * step_seconds
+        )
+        examination.takes_rare_paths = rare and not too_dear
+        self._replays_until_rare = (RARE_CHECKS if examination.takes_rare_paths else self._replays_until_rare) - 1
+        schedule.next_costs_more = STEPS_PER_RARE_PATHS * step_seconds * (rare and too_dear)
+        start = time.perf_counter()
+        examine(examination, self._model, parameters, window)
+        if not (examination.takes_rare_paths or examination.alerts):
+            self._replay_seconds = time.perf_counter() - start
 
     def _submit(self, examination: Examination) -> Findings:
         assert self._probe is not None

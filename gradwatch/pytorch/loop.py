@@ -1,5 +1,6 @@
 """`gradwatch.watch` for PyTorch."""
 
+import atexit
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,7 +15,7 @@ from gradwatch.monitor import Monitor
 from gradwatch.options import Options
 from gradwatch.policy import Action
 from gradwatch.pytorch import team
-from gradwatch.pytorch.session import Session
+from gradwatch.pytorch.session import Session, parameters_of
 from gradwatch.pytorch.sites import parameters_by_name
 from gradwatch.pytorch.updates import UpdateHooks, innermost
 from gradwatch.pytorch.window import Step, outputs_in
@@ -59,6 +60,9 @@ class LoopWatch(Watch):
         self._seen_update = self._seen_forward = False
         self._hooks = [UpdateHooks(each, self._should_drop, self._updated) for each in optimizers]
         _scaler_steps.add(self._on_scaler_step)
+        atexit.register(self._close_at_exit)
+        if set(map(id, model.parameters())).isdisjoint(id(p) for each in optimizers for p in parameters_of(each)):
+            monitor.notice("the optimizer holds none of the model's parameters, so only the NaN sentinel runs.")
         self._model_hooks = ExitStack()
         if not isinstance(model, torch.jit.ScriptModule):
             opened, finished = (_ModelHook(torch.compiler.disable(each)) for each in (self._open, self._finish))
@@ -127,7 +131,13 @@ class LoopWatch(Watch):
             self._scaler = None
         return result
 
+    def _close_at_exit(self) -> None:
+        """For a watch that was never closed: its pending checks still finish."""
+        self._failed = hasattr(sys, "last_value")
+        self.close()
+
     def _detach(self) -> None:
+        atexit.unregister(self._close_at_exit)
         _scaler_steps.remove(self._on_scaler_step)
         self._model_hooks.close()
         for hooks in self._hooks:

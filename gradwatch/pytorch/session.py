@@ -98,7 +98,7 @@ class Session:
                 self._checker.open(step, batch)
 
     def finish(self, result: Any) -> None:
-        self._depth -= 1
+        self._depth = max(self._depth - 1, 0)
         if not self._depth:
             with self._monitor.guard("recording a step", "check" if self.due else "sentinel"):
                 self._checker.finish(result)

@@ -82,10 +82,14 @@ class Team:
     def _collect(self, topic: str, patience: float) -> Sequence[bytes] | None:
         keys, start = [f"{topic}/{each}" for each in range(self._size)], time.monotonic()
         while not self._store.check(keys):
-            if (waited := time.monotonic() - start) > patience:
+            waited = time.monotonic() - start
+            if waited > patience or (waited > 1 and self._has_deserter(keys)):
                 return None
             time.sleep(min(waited / 10, 0.05))
         return list(self._store.multi_get(keys))
+
+    def _has_deserter(self, keys: Sequence[str]) -> bool:
+        return any(self._store.check([f"left/{r}"]) and not self._store.check([key]) for r, key in enumerate(keys))
 
 
 def merged(messages: Sequence[Message]) -> list[Findings]:

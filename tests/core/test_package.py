@@ -46,9 +46,10 @@ def test_the_readme_runs_from_a_built_wheel(tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("page", [page for page in PAGES[1:] if code_in(page)], ids=lambda page: page.name)
-def test_the_manuals_code_runs(page, capsys):
+def test_the_manuals_code_runs(page, capsys, monkeypatch):
     """Each page goes on from the README's model and data."""
-    namespace = {}
+    monkeypatch.setenv("GRADWATCH_NOTIFY", "json://127.0.0.1")  # nothing is sent without an alert
+    namespace = {"__name__": "manual"}
     exec(code_in(ROOT / "README.md").partition("trainer = ")[0] + code_in(page), namespace)
     assert not re.search(r" [1-9]\d* alerts?,", capsys.readouterr().err)
 

@@ -100,3 +100,7 @@ def test_a_gap_matches_its_definition():
         assert gap.cosine == pytest.approx(one @ other / lengths[0] / lengths[1], abs=1e-6)
         assert gap.error == pytest.approx(np.linalg.norm(one - other) / lengths[1])
     assert Gap.between(None, np.ones(3)).kind == "zero"
+
+
+def test_uninitialised_memory_is_a_fault_though_it_changes_with_every_reroll():
+    assert verdict_on(noise=1e20)[0].kind == "diverged"

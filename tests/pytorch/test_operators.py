@@ -151,3 +151,11 @@ def test_a_frozen_encoder_keeps_its_fast_path():
         return model
 
     assert_same_state(trained(), trained(scope="operators", every_n_steps=1))
+
+
+def test_finite_differences_wait_for_the_budget_if_the_first_check_cannot_afford_them(tmp_path, monkeypatch):
+    monkeypatch.setattr("gradwatch.pytorch.checker.SMALL_MODEL", 0)
+    monkeypatch.setattr("gradwatch.pytorch.checker.STEPS_PER_RARE_PATHS", 1e9)
+    train(log_dir=tmp_path)
+    curves = logs.scalars(tmp_path)
+    assert list(curves["gradwatch/excess/float64"]) == [0] and "gradwatch/excess/finite_difference" not in curves

@@ -4,6 +4,7 @@ import copy
 import io
 import math
 import pickle
+import subprocess
 import sys
 
 import logs
@@ -111,3 +112,21 @@ def test_the_norm_that_clipping_computes_is_reused(tmp_path, monkeypatch):
             norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.01).item())
             optimizer.step()
     assert list(logs.scalars(tmp_path)["gradwatch/grad_norm"].values()) == norms and not watch.notices
+
+
+def test_an_optimizer_of_another_model_is_a_notice():
+    with gradwatch.watch(Net(), torch.optim.SGD(Net().parameters(), 0.1)) as watch:
+        assert "none of the model's parameters" in watch.notices[0]
+
+
+def test_a_watch_that_is_never_closed_finishes_its_checks_at_exit(tmp_path):
+    script = """
+import gradwatch, torch
+model = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+watch = gradwatch.watch(model, optimizer, scope="operators", log_dir=".")
+watch.forward(lambda m, x: torch.expm1(m(x) - 19).sum(), torch.ones(4)).backward()
+optimizer.step()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert {line["operation"] for line in logs.alert_lines(tmp_path)} == {"expm1"}
