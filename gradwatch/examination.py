@@ -15,6 +15,7 @@ from gradwatch.records import Alert, Kind, NotCheckable, Notice, Report, Skipped
 from gradwatch.verdict import Explained, Trial, Verdict, judge
 
 NOTEWORTHY_PRECISION_LOSS = 0.1
+ONLY_ROUNDING = 10  # such an error means a gradient that is nearly zero in truth
 RARE_CHECKS = 50  # costly paths under "auto" run at the first check and then once in this many
 
 
@@ -174,7 +175,7 @@ class Examination:
         return Report(comparisons, list(self.alerts), list(self.notices.values()), list(self.skipped))
 
     def _note_precision_loss(self, verdicts: Sequence[Verdict]) -> None:
-        lossy = [v for v in verdicts if v.precision_loss and NOTEWORTHY_PRECISION_LOSS < v.gap.error < math.inf]
+        lossy = [v for v in verdicts if v.precision_loss and NOTEWORTHY_PRECISION_LOSS < v.gap.error < ONLY_ROUNDING]
         if lossy:
             worst = max(lossy, key=lambda verdict: verdict.gap.error)
             self.notice(

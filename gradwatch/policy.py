@@ -14,7 +14,15 @@ MOST_ALERTS = 10_000
 MOST_LATE_CAUSES = 100  # beyond MOST_ALERTS, which one NaN in a large model can use up, a new cause still gets one
 REPEATS_KEPT = 20  # after these, a recurring alert is kept at its 32nd, 64th, 128th... occurrence
 
+COLLAPSED_SCALE = 1.0  # gradients that overflow without any scaling are no matter for the loss scaler
+EXPLAINED_NANS = 8
+
 logger = logging.getLogger("gradwatch")
+
+
+def worth_explaining(nan_count: int) -> bool:
+    """Explaining a NaN takes a replay, so after the first few only the 16th, 32nd, 64th... gets one."""
+    return nan_count <= EXPLAINED_NANS or nan_count.bit_count() == 1
 
 
 class Action(enum.Enum):

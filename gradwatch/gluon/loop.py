@@ -17,7 +17,7 @@ from gradwatch.gluon.recorder import Pass, Recorder
 from gradwatch.gluon.rehearsal import Rerun, rehearse, rerun_of
 from gradwatch.monitor import Monitor
 from gradwatch.options import Options
-from gradwatch.policy import Action
+from gradwatch.policy import COLLAPSED_SCALE, Action, worth_explaining
 from gradwatch.records import Alert, GradientError
 from gradwatch.replaying import is_replaying
 from gradwatch.watching import Stop, Watch
@@ -25,8 +25,6 @@ from gradwatch.watching import Stop, Watch
 Result = TypeVar("Result")
 
 KEPT_BATCHES = 64  # of one step, to explain a NaN
-EXPLAINED_NANS = 4  # after these, only the 8th, 16th, 32nd... is replayed
-COLLAPSED_SCALE = 1.0  # an overflow at this loss scale is no longer the scale's doing
 
 
 def watch(model: Block, trainer: Trainer, options: Options) -> Watch:
@@ -206,7 +204,7 @@ class GluonWatch(Watch):
             return Cause(details=("the gradient was finite when the backward pass ended",))
         if not self._reruns:
             return Cause(details=("to learn where it arose, compute the loss through watch.forward",))
-        if self._nans > EXPLAINED_NANS and self._nans.bit_count() > 1:
+        if not worth_explaining(self._nans):
             return Cause()
 
         def search() -> Cause:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from gradwatch.causes import Cause
 from gradwatch.examination import Examination
+from gradwatch.policy import worth_explaining
 from gradwatch.pytorch.ambient import Modes, RandomStates, torch_generators
 from gradwatch.pytorch.localise import nonfinite
 from gradwatch.pytorch.localise.search import Scene
@@ -19,7 +20,6 @@ from gradwatch.pytorch.snapshot import Snapshot
 from gradwatch.pytorch.window import Entry, Forward, Step, Window, loss_in
 
 KEPT_MICRO_BATCHES = 16
-ALWAYS_REPLAYED = 8  # after these, the 16th, 32nd, 64th... step with a NaN is
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class NanReporter:
         self._count += 1
         if replayable and not nonfinite.finite(map(local_part, parameters.values())):
             details = [*details, "the weights were not finite before this step"]
-        elif replayable and (self._count <= ALWAYS_REPLAYED or self._count.bit_count() == 1):
+        elif replayable and worth_explaining(self._count):
             with examination.attempt():
                 if entries := window.entries if window else self._entries():
                     scene = Scene(RecordedStep(entries, parameters), self._model, window.compiled if window else True)

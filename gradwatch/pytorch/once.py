@@ -60,7 +60,7 @@ def _whole_step(examination: Examination, model: nn.Module, step: Step, batch: A
 
 def _every_operator(examination: Examination, model: nn.Module, step: Step, batch: Any) -> None:
     """One whole rotation, with as many passes as that takes."""
-    snapshot = Snapshot([model, batch, *step.roots], copies=3)
+    snapshot = Snapshot([model, batch, *step.roots], bytes_per_weight=12)
     with closing(Rotation(model)) as rotation:
         while not rotation.rounds:
             with _on_stand_ins(snapshot, step, batch) as run:

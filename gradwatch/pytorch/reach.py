@@ -1,6 +1,7 @@
 """Finds the mutable state that a step can get at, starting from the model, the batch and the loss function."""
 
 import dataclasses
+import dis
 import functools
 import queue
 import sys
@@ -206,7 +207,7 @@ class Reach:
             self._follow([value.func, *value.args, value.keywords], depth + 1)
         elif type(value) is types.FunctionType:
             self._follow([*(value.__closure__ or ()), *(value.__defaults__ or ())], depth or 1)
-            for name in _names_in(value.__code__) if _is_users(value) else ():
+            for name in _globals_in(value.__code__) if _is_users(value) else ():
                 if name in value.__globals__ and self._is_new((id(value.__globals__), name), value, True):
                     self._hold(_Global(value.__globals__, name), depth or 1)
         else:
@@ -229,7 +230,8 @@ def _has_state(kind: type) -> bool:
         return False
     if issubclass(kind, torch.GradScaler) or (dataclasses.is_dataclass(kind) and "gradwatch" not in kind.__module__):
         return True
-    origins = [str(base.__module__) for base in kind.__mro__]
+    # A user's callback is state too: its methods serve as hooks that gather statistics.
+    origins = [str(base.__module__) for base in kind.__mro__ if base is kind or base.__name__ != "Callback"]
     return all(name.partition(".")[0] not in _MACHINERY or name.startswith(_STATE_AFTER_ALL) for name in origins)
 
 
@@ -244,8 +246,8 @@ def _is_users(function: types.FunctionType) -> bool:
     return package != "gradwatch" and not function.__code__.co_filename.startswith((*_LIBRARY_FOLDERS, "<frozen"))
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
+@functools.lru_cache(maxsize=4096)
+def _globals_in(code: types.CodeType) -> tuple[str, ...]:
+    own = [each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")]
+    nested = [name for each in code.co_consts if isinstance(each, types.CodeType) for name in _globals_in(each)]
+    return tuple(dict.fromkeys(own + nested))

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from gradwatch.examination import Findings
 from gradwatch.monitor import Monitor
-from gradwatch.policy import Action
+from gradwatch.policy import COLLAPSED_SCALE, Action
 from gradwatch.pytorch import parallel, private
 from gradwatch.pytorch.checker import Checker
 from gradwatch.pytorch.council import Council
@@ -21,8 +21,6 @@ from gradwatch.pytorch.nans import BufferBackup, NanReporter
 from gradwatch.pytorch.sentinel import Reading, Sentinel
 from gradwatch.pytorch.sites import parameters_by_name
 from gradwatch.pytorch.window import Step
-
-COLLAPSED_SCALE = 1.0  # gradients that overflow without any scaling are no matter for the scaler
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

@@ -22,10 +22,10 @@ from gradwatch.pytorch.reach import LARGEST_BORROWED, Content, Holder, Reach, sa
 from gradwatch.records import NotCheckable
 from gradwatch.taps import overridden
 
-# A larger constant is taken for a data set. It is shared with replays, as long as the step does not write to it.
-LARGEST_COPY = {True: 2**29, False: 2**23}  # by whether it is owned
-# Weights, gradients and their running sums, at training's precision and in float64, over the weights' own size.
-COPIES_OF_WEIGHTS = 12
+# Constants beyond this many bytes in all are taken for a data set. Replays share them, unless the step writes to them.
+MOST_COPIED = {True: 2**30, False: 2**26}  # by whether they are owned
+# At the peak of a confirmation: weights, gradients and running sums, at training's precision and in float64.
+BYTES_PER_WEIGHT = 80
 
 Convert = Callable[[Tensor, Tensor], Tensor]
 """From a live tensor and its saved value to a new tensor for the replay."""
@@ -63,7 +63,7 @@ class NotReady(NotCheckable):
 
 class Snapshot:
     def __init__(
-        self, roots: Iterable[Any], earlier: "Snapshot | None" = None, copies: int = COPIES_OF_WEIGHTS
+        self, roots: Iterable[Any], earlier: "Snapshot | None" = None, bytes_per_weight: int = BYTES_PER_WEIGHT
     ) -> None:
         """Values that have not changed since `earlier` are stored only once."""
         self.reach = Reach(roots)
@@ -75,22 +75,16 @@ class Snapshot:
             raise NotReady("the model has lazy parameters. Run one forward pass first.")
         weights = [tensor for tensor in self.tensors if isinstance(tensor, nn.Parameter)]
         if weights:
-            require_memory(copies * sum(map(size_of, weights)), weights[0].device)
+            require_memory(bytes_per_weight * sum(map(Tensor.numel, weights)), weights[0].device)
         self._trainable = {id(tensor) for tensor in self.tensors if tensor.requires_grad}
         self._hooks = {id(tensor): private.gradient_hooks(tensor) for tensor in weights}
-        for key, (value, owned) in self.reach.values.items():
-            self._save(key, value, owned, earlier._saved.get(key) if earlier else None)
-
-    def _save(self, key: int, value: Any, owned: bool, known: Any) -> None:
-        if isinstance(value, np.ndarray):
-            if value.nbytes <= LARGEST_COPY[owned]:
-                self._saved[key] = value.copy(order="K")
-        elif not isinstance(value, Tensor):
-            self._saved[key] = _fork(value)
-        elif size_of(value) > LARGEST_COPY[owned] and not (value.requires_grad or isinstance(value, nn.Parameter)):
-            self._shared.append((value, private.version(value)))
-        else:
-            self._saved[key] = known if equal(known, value) else value.detach().clone()
+        room = dict(MOST_COPIED)
+        for key, (value, owned) in sorted(self.reach.values.items(), key=lambda item: _constant_bytes(item[1][0])):
+            room[owned] -= (size := _constant_bytes(value))
+            if room[owned] >= 0 or not size:
+                self._saved[key] = _copy(value, earlier._saved.get(key) if earlier else None)
+            elif isinstance(value, Tensor):
+                self._shared.append((value, private.version(value)))
 
     def saved(self, tensor: Tensor) -> Tensor:
         value: Tensor = self._saved.get(id(tensor), tensor)
@@ -127,7 +121,7 @@ class Snapshot:
 
     def _revive(self, key: int, saved: Any, convert: Convert) -> Any:
         if not isinstance(saved, Tensor):
-            return saved.copy(order="K") if isinstance(saved, np.ndarray) else _fork(saved)
+            return _copy(saved, None)
         original, trainable = self.reach.values[key][0], key in self._trainable
         fresh = convert(original, saved)
         if isinstance(original, nn.Parameter):
@@ -168,6 +162,18 @@ class Shadow:
         finally:
             for leaf, gradient in spared:
                 leaf.grad = gradient
+
+
+def _constant_bytes(value: Any) -> int:
+    if isinstance(value, Tensor):
+        return 0 if value.requires_grad or isinstance(value, nn.Parameter) else size_of(value)
+    return value.nbytes if isinstance(value, np.ndarray) else 0
+
+
+def _copy(value: Any, earlier_copy: Any) -> Any:
+    if isinstance(value, Tensor):
+        return earlier_copy if equal(earlier_copy, value) else value.detach().clone()
+    return value.copy(order="K") if isinstance(value, np.ndarray) else _fork(value)
 
 
 def equal(one: Any, other: Tensor) -> bool:

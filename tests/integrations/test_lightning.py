@@ -322,3 +322,18 @@ trainer:
     cli.trainer.fit(cli.model, DataLoader(net_batches(3, {2: -1}), batch_size=None))
     (callback,) = (each for each in cli.trainer.callbacks if isinstance(each, GradWatchCallback))
     assert found(callback.alerts) == {(2, "sign_flip", "stem.weight")}
+
+
+def test_a_callback_whose_hook_gathers_statistics_counts_each_step_once(tmp_path):
+    class Counting(pl.Callback):
+        calls = 0
+
+        def on_train_start(self, trainer, module):
+            module.stem.register_forward_hook(self.count)
+
+        def count(self, module, inputs, output):
+            self.calls += 1
+            self.last = output.detach()
+
+    fit(tmp_path, GradWatchCallback(every_n_steps=2), counting := Counting())
+    assert counting.calls == 7 and counting.last.dtype == torch.float32

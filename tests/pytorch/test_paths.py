@@ -97,6 +97,7 @@ DELIBERATE = {
     "a tensor's gradient hook": lambda: hooked,
     "a module's backward hook": with_backward_hook,
     "gumbel_softmax": lambda: lambda x: F.gumbel_softmax(x, hard=True),
+    "_Dirichlet": lambda: lambda x: torch.distributions.Beta(x.exp(), 1.0).rsample(),
     "embedding": lambda: Padded(3, 16, padding_idx=0),
 }
 

@@ -354,3 +354,11 @@ def test_a_layer_of_saturated_tanh():
     report = gradwatch.check(*around(lambda x: (x + 10).tanh()))
     assert max(each.relative_error for each in report.comparisons) > 0.5
     assert not report.alerts
+
+
+def test_a_data_set_that_the_step_reads_is_shared_and_one_that_it_writes_is_refused(monkeypatch):
+    monkeypatch.setattr("gradwatch.pytorch.snapshot.MOST_COPIED", {True: 2**20, False: 100})
+    (model, _, (x, y)), rows = around(nn.Tanh()), torch.arange(8)
+    assert_healthy(model, lambda m, rows: regression(m, (x[rows], y[rows])), rows)
+    (skipped,) = gradwatch.check(model, lambda m, rows: regression(m, (x.add_(1)[rows], y[rows])), rows).skipped
+    assert "too large to copy" in skipped.reason

@@ -27,7 +27,15 @@ from gradwatch.verdict import Verdict
 STEP = 1e-7
 # Their documentation says that the gradient is other than the derivative: always, or with one of these options.
 DOCUMENTED = (
-    *("gumbel_softmax", "fake_quantize", "fused_moving_avg", "_standard_gamma", "_sample_dirichlet", "normal"),
+    *(
+        "gumbel_softmax",
+        "fake_quantize",
+        "fused_moving_avg",
+        "_standard_gamma",
+        "_sample_dirichlet",
+        "_Dirichlet",
+        "normal",
+    ),
     *("gaussian_nll_loss", "binary_cross_entropy", "cosine_similarity", "to_dense", "nextafter"),
     *("cholesky", "linalg_cholesky", "linalg_eigh", "linalg_eigvalsh"),  # they read only one triangle
 )
