@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gradwatch import differences
 from gradwatch.causes import SENTINEL, Cause, describe_error, explanation, headline, percent
@@ -50,6 +50,8 @@ class Examination:
         self.alerts: list[Alert] = []
         self.notices: dict[str, Notice] = {}
         self.skipped: list[Skipped] = []
+        self.full_names: dict[str, str] = {}
+        """For the report's comparisons, so that they can be looked up in `named_parameters()` of a wrapped model."""
         self.needs_operators = False
         self.takes_rare_paths = options.paths == "auto" and history.checks % RARE_CHECKS == 0
         self._history, self._rank = history, rank
@@ -171,7 +173,10 @@ class Examination:
         return Findings(self.step, coverage, self.verdicts, self.alerts, {**self.notices, **skips})
 
     def report(self) -> Report:
-        comparisons = [verdict.comparison for verdict in self.verdicts]
+        comparisons = [
+            replace(verdict.comparison, parameter=self.full_names.get(verdict.parameter, verdict.parameter))
+            for verdict in self.verdicts
+        ]
         return Report(comparisons, list(self.alerts), list(self.notices.values()), list(self.skipped))
 
     def _note_precision_loss(self, verdicts: Sequence[Verdict]) -> None:

@@ -91,7 +91,8 @@ class Report:
         rows = [("parameter", "path", "error", "noise", "cosine", "scale", "verdict")]
         for each in self.comparisons:
             figures = f"{each.relative_error:.1e}", f"{each.noise:.1e}", f"{each.cosine:.4f}", f"{each.scale:.4g}"
-            rows.append((each.parameter, each.path, *figures, kinds.get((each.parameter, each.path), _verdict(each))))
+            kind = kinds.get((each.parameter.replace("_orig_mod.", ""), each.path))
+            rows.append((each.parameter, each.path, *figures, kind or _verdict(each)))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if self.comparisons else []
         remarks = [alert.message for alert in first_of_each_cause(self.alerts)]

@@ -91,7 +91,7 @@ def assert_healthy(model, loss_fn, batch, **options):
     assert torch.equal(stream, torch.get_rng_state())
     assert all(parameter.grad is None for parameter in model.parameters())
     loss_fn(model, batch).backward()
-    trained = {name.replace("_orig_mod.", "") for name, each in model.named_parameters() if each.grad is not None}
+    trained = {name for name, each in model.named_parameters() if each.grad is not None}
     assert trained <= {each.parameter for each in report.comparisons if each.path == "float64"}
     return report
 

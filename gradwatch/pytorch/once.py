@@ -28,6 +28,8 @@ def check(model: nn.Module, loss_fn: LossFunction, batch: Any, options: Options,
     if not names:
         raise ValueError("none of the chosen parameters requires a gradient")
     examination = Examination(options, history, 0, names)
+    full_names = {id(parameter): name for name, parameter in model.named_parameters()}
+    examination.full_names = {name: full_names.get(id(parameters[name]), name) for name in names}
     step = Step(lambda batch: loss_fn(model, batch), roots=[loss_fn, options.reference])
     with torch.inference_mode(False), torch.enable_grad():
         if options.scope != "operators":
