@@ -1,5 +1,6 @@
 """Carries out one run's checks: by replaying the whole step where that fits, and else by sampling operators."""
 
+import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -37,7 +38,8 @@ class Checker:
         self._backlog: list[Findings] = []
         self._began: tuple[float, float] = (0.0, 0.0)
         self._step_seconds: float | None = None
-        self._replay_seconds: float | None = None
+        self._steps_per_check: float = STEPS_PER_CHECK
+        self._last_replay_seconds = math.inf
         self._replays_until_rare = 0
         self.replayable = not any(map(parallel.is_sharded, model.parameters()))
         if not self.replayable and monitor.options.scope == "step":
@@ -66,7 +68,9 @@ class Checker:
             self._probe = self._rotation.probe(self._monitor.options.select(parameters))
 
     def _replay_fits(self) -> bool:
-        return self._monitor.schedule.fits(self._replay_seconds or STEPS_PER_CHECK * (self._step_seconds or 0.0))
+        """A step can be slow just once, as when it compiles, and so can a replay. Either being quick is enough."""
+        expected = self._steps_per_check * (self._step_seconds or 0.0)
+        return self._monitor.schedule.fits(min(expected, self._last_replay_seconds))
 
     def open(self, step: Step, batch: Any) -> None:
         if self._recorder:
@@ -144,8 +148,9 @@ class Checker:
         schedule.next_costs_more = STEPS_PER_RARE_PATHS * step_seconds * (rare and too_dear)
         start = time.perf_counter()
         examine(examination, self._model, parameters, window)
-        if not (examination.takes_rare_paths or examination.alerts):
-            self._replay_seconds = time.perf_counter() - start
+        self._last_replay_seconds = time.perf_counter() - start
+        if step_seconds > 0 and not (examination.takes_rare_paths or examination.alerts):
+            self._steps_per_check = self._last_replay_seconds / step_seconds
 
     def _submit(self, examination: Examination) -> Findings:
         assert self._probe is not None

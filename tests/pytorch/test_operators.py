@@ -159,3 +159,9 @@ def test_finite_differences_wait_for_the_budget_if_the_first_check_cannot_afford
     train(log_dir=tmp_path)
     curves = logs.scalars(tmp_path)
     assert list(curves["gradwatch/excess/float64"]) == [0] and "gradwatch/excess/finite_difference" not in curves
+
+
+def test_one_slow_step_does_not_end_whole_step_checks(monkeypatch):
+    monkeypatch.setattr("gradwatch.pytorch.checker.STEPS_PER_CHECK", 1e9)  # as if the step had been compiling
+    _, watch = train(budget=1)
+    assert not watch.notices
