@@ -417,13 +417,15 @@ def raise_interrupt():
 
 
 @pytest.mark.parametrize("interrupt", [raise_interrupt, lambda: os.kill(os.getpid(), signal.SIGINT)])
-def test_ctrl_c_during_a_check_leaves_everything_as_it_was(interrupt):
+def test_ctrl_c_during_a_check_leaves_everything_as_it_was(interrupt, request):
     def loss_fn(model, batch):
         loss = autocast(net_loss)(model, batch)
         if loss.dtype == torch.float64:
             interrupt()
         return loss
 
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores Ctrl-C
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     expected, before = Net(), process_state()
     loss_fn(expected, net_batches(1)[0]).backward()
     stream, model = torch.get_rng_state(), Net()
