@@ -85,10 +85,6 @@ def has_post_accumulate_hooks(tensor: Tensor) -> bool:
     return bool(tensor._post_accumulate_grad_hooks)
 
 
-def has_backward_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._backward_hooks or module._backward_pre_hooks)
-
-
 def sparse_values(tensor: Tensor) -> Tensor:
     """Without coalescing, which sorts."""
     return tensor._values() if tensor.layout == torch.sparse_coo else tensor.values()
