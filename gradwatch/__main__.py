@@ -1,5 +1,5 @@
 import sys
 
-from gradwatch.cli import main
+from gradwatch._cli import main
 
 sys.exit(main())

@@ -4,10 +4,10 @@ from typing import Any
 
 from mxnet.gluon.contrib.estimator import BatchBegin, BatchEnd, EpochEnd, TrainBegin, TrainEnd
 
-from gradwatch.gluon import internals, isolation
-from gradwatch.gluon.loop import GluonWatch
-from gradwatch.options import Options
-from gradwatch.records import Alert, Notice
+from gradwatch._gluon import internals, isolation
+from gradwatch._gluon.loop import GluonWatch
+from gradwatch._core.options import Options
+from gradwatch._core.records import Alert, Notice
 
 __all__ = ["GradWatchHandler"]
 

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradwatch.monitor import Monitor, new_run_directory
-from gradwatch.options import Options
-from gradwatch.policy import Action
+from gradwatch._core.monitor import Monitor, new_run_directory
+from gradwatch._core.options import Options
+from gradwatch._core.policy import Action
 from gradwatch.pytorch import team
 from gradwatch.pytorch.session import Session
 from gradwatch.pytorch.sites import parameters_by_name
 from gradwatch.pytorch.updates import UpdateHooks, innermost
 from gradwatch.pytorch.window import Step, loss_in
-from gradwatch.records import Alert, GradientError, Notice
+from gradwatch._core.records import Alert, GradientError, Notice
 from gradwatch.taps import overridden
 
 _PACKAGES = [name for name in ("lightning.pytorch", "pytorch_lightning") if find_spec(name.partition(".")[0])]

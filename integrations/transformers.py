@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from torch.optim import Optimizer
 
-from gradwatch.monitor import Monitor, new_run_directory
-from gradwatch.options import Options
+from gradwatch._core.monitor import Monitor, new_run_directory
+from gradwatch._core.options import Options
 from gradwatch.pytorch import team
 from gradwatch.pytorch.loop import LoopWatch
 from gradwatch.pytorch.sites import parameters_by_name
 from gradwatch.pytorch.updates import innermost
-from gradwatch.records import Alert, GradientError, Notice
+from gradwatch._core.records import Alert, GradientError, Notice
 
 if TYPE_CHECKING:
     TrainerCallback = object

@@ -1,4 +1,8 @@
+import os
+
 import pytest
+
+os.environ.setdefault("GRADWATCH_DEBUG", "1")  # a bug in gradwatch fails the test, in subprocesses too
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,7 @@
 import pytest
 
-from gradwatch.options import Options
-from gradwatch.schedule import STARTUP_SECONDS, Schedule
+from gradwatch._core.options import Options
+from gradwatch._core.schedule import STARTUP_SECONDS, Schedule
 
 
 class Run:

@@ -8,12 +8,12 @@ from mxnet import autograd, nd
 from mxnet.gluon import nn, rnn
 
 import gradwatch
-from gradwatch import memory
-from gradwatch.gap import Gap
-from gradwatch.gluon import internals, isolation, paths
-from gradwatch.gluon.inspection import replay_of
-from gradwatch.gluon.rehearsal import rehearse, rerun_of
-from gradwatch.gluon.unfused import UnfusedRNN
+from gradwatch._core import memory
+from gradwatch._numerics.gap import Gap
+from gradwatch._gluon import internals, isolation, paths
+from gradwatch._gluon.inspection import replay_of
+from gradwatch._gluon.rehearsal import rehearse, rerun_of
+from gradwatch._gluon.unfused import UnfusedRNN
 
 
 def packed(weights):

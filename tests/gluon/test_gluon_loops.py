@@ -17,7 +17,7 @@ from mxnet.gluon import nn
 from mxnet.gluon.contrib.estimator import BatchBegin, Estimator
 
 import gradwatch
-from gradwatch.gluon import internals, localising, loop
+from gradwatch._gluon import internals, localising, loop
 
 CONTEXTS = [mx.cpu(0), mx.cpu(1)]
 

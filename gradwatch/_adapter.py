@@ -1,0 +1,48 @@
+"""What every trainer's callback shares. An integration adds only the translation of its trainer's hooks."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from typing_extensions import Unpack
+
+from gradwatch._api import parse_options
+from gradwatch._core.monitor import Monitor
+from gradwatch._core.options import OptionKeywords
+from gradwatch._core.records import Alert, Notice
+from gradwatch._core.watch import Watch
+from gradwatch._reporting import LogDirectory, Mirror, open_monitor
+
+Running = TypeVar("Running", bound=Watch)
+
+
+class Adapter(Generic[Running]):
+    """Call `_start` when a fit begins and `_finish` when it ends. In between, `_watch` is the backend's watch."""
+
+    def __init__(self, **options: Unpack[OptionKeywords]) -> None:
+        self._options = parse_options(options)
+        self.alerts: list[Alert] = []
+        self.notices: list[Notice] = []
+        self._watch: Running | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_watch": None}
+
+    def _start(
+        self,
+        make: Callable[[Callable[[int | None], Monitor]], Running],
+        log_dir: LogDirectory | None = None,
+        state: Mapping[str, Any] | None = None,
+        mirror: Mirror | None = None,
+    ) -> Running:
+        """`make` builds the watch, given a function that opens the monitor for a rank."""
+        self._finish(failed=True)  # most trainers do not tell their callbacks about an error
+        self._watch = watch = make(partial(open_monitor, self._options, default_log_dir=log_dir, mirror=mirror))
+        watch.load_state_dict(state or None)
+        self.alerts, self.notices = watch.alerts, watch.notices
+        return watch
+
+    def _finish(self, failed: bool = False) -> None:
+        watch, self._watch = self._watch, None
+        if watch:
+            watch.finish(failed)

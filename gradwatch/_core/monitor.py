@@ -1,0 +1,233 @@
+"""One watched run, whatever the framework: its schedule, alerts, notices and totals."""
+
+import math
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Protocol
+
+from gradwatch._core.checks import RARE_CHECKS, Result
+from gradwatch._core.errors import NotCheckable, contained, foreign
+from gradwatch._core.options import Options
+from gradwatch._core.outcome import BundleWriter, Coverage, Outcome, conclude
+from gradwatch._core.policy import Action, KnownCauses, Policy, logger
+from gradwatch._core.records import Alert, Notice
+from gradwatch._core.schedule import Schedule
+from gradwatch._core.summary import Summary
+from gradwatch._numerics.verdict import Verdict
+
+MOST_NOTICES = 100
+LISTED_PARAMETERS = 20
+MOST_REASONS = 20
+STATE_VERSION = 1
+
+
+class Output(Protocol):
+    """Where a run's findings are written. Its methods contain their own failures."""
+
+    @property
+    def location(self) -> str: ...
+
+    def declare(self, parameters: Iterable[str]) -> None: ...
+
+    def resumed(self) -> None: ...
+
+    def sentinel(self, step: int, values: Mapping[str, float]) -> None: ...
+
+    def suspicion(self, notice: Notice, is_new: bool) -> None:
+        """Called each time that one arises, such as for every spike."""
+
+    def alerts(self, step: int, found: Sequence[Alert], kept: Sequence[Alert], leads: Sequence[Alert]) -> None: ...
+
+    def plot(
+        self,
+        step: int,
+        verdicts: Sequence[Verdict],
+        alerts: Sequence[Alert],
+        leads: Sequence[Alert],
+        totals: Mapping[str, float] | None,
+    ) -> None: ...
+
+    def finish_pictures(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Monitor:
+    """A backend asks the `schedule` as a step begins, then calls `record_norm` and `settle` before its update.
+
+    In a distributed run every rank has one, and only rank 0 writes and speaks.
+    """
+
+    def __init__(self, options: Options, rank: int | None = None) -> None:
+        self.options, self.rank = options, rank
+        self.schedule = Schedule(options)
+        self.output: Output | None = None
+        self.bundles: BundleWriter | None = None
+        self.notices: list[Notice] = []
+        self._said: set[str] = set()
+        self._suspicions: dict[str, dict[str, Any]] = {}
+        self._uncovered: dict[str, dict[str, Any]] = {}
+        self._policy = Policy(options, self.notice, speaks=not rank)
+        self._causes = KnownCauses()
+        self._steps = self._checks = self._checks_at_start = self._checked_steps = self._overflows = 0
+        self._last_step: int | None = None
+        self._last_checked: int | None = None
+        self._coverage_sum = self._coverage = 0.0
+        self._closed = False
+
+    @property
+    def alerts(self) -> list[Alert]:
+        return self._policy.alerts
+
+    @property
+    def rare_checks_are_due(self) -> bool:
+        return (self._checks - self._checks_at_start) % RARE_CHECKS == 0
+
+    def declare(self, parameters: Iterable[str]) -> None:
+        """Gives the heat map its rows in the model's order, with those that no check has reached yet."""
+        if self.output:
+            self.output.declare(parameters)
+
+    def record_norm(self, step: int, norm: float, nonfinite: int = 0, overflow: bool = False) -> None:
+        """The sentinel's reading. `overflow` marks an update that the loss scaler skips."""
+        self._steps += step != self._last_step
+        self._last_step = step
+        self._overflows += bool(overflow)
+        scalars = {"grad_norm": norm} if math.isfinite(norm) else {}
+        if self.output:
+            self.output.sentinel(step, {**scalars, "nonfinite": nonfinite})
+
+    def conclude(
+        self, step: int, result: Result, trained: Sequence[str] | None = None, selected: Collection[str] | None = None
+    ) -> Outcome:
+        return conclude(result, self.options, step, self.rank, self.bundles, trained, selected)
+
+    def settle(self, outcomes: Sequence[Outcome]) -> Action:
+        """Writes and says what was found, by any rank. Raises GradientError when `on_alert` asks for it."""
+        with self.guard("writing a check's results", "check"):
+            for step in sorted({each.step for each in outcomes}):
+                self._record(step, [each for each in outcomes if each.step == step])
+        suspicions = {notice.key: notice for each in outcomes for notice in each.notices if notice.is_suspicion}
+        return self._policy.respond([alert for each in outcomes for alert in each.alerts], list(suspicions.values()))
+
+    def _record(self, step: int, outcomes: Sequence[Outcome]) -> None:
+        for notice in {notice.key: notice for each in reversed(outcomes) for notice in each.notices}.values():
+            self.notice(notice)
+        for gap in (gap for each in outcomes for gap in each.skipped):
+            self.notice(Notice(str(gap), "unchecked", gap.parameters, step, f"{gap.path} {gap.reason[:40]}"))
+        alerts = [alert for each in outcomes for alert in each.alerts]
+        verdicts = [verdict for each in outcomes for verdict in each.verdicts]
+        leads = self._causes.learn(alerts)
+        kept = self._policy.keep(alerts, leads)
+        totals = {tag: value for each in outcomes for tag, value in each.scalars.items()}
+        if coverages := [each.coverage for each in outcomes if each.coverage and each.coverage.total]:
+            totals |= {
+                "coverage": self._count_check(step, coverages, bool(verdicts)),
+                "overhead": self.schedule.overhead,
+            }
+        if self.output:
+            self.output.alerts(step, alerts, kept, leads)
+            self.output.plot(step, verdicts, alerts, leads, totals or None)
+
+    def _count_check(self, step: int, coverages: Sequence[Coverage], compared: bool) -> float:
+        share = sum(each.covered for each in coverages) / sum(each.total for each in coverages)
+        self._checks += 1
+        if compared and step != self._last_checked:  # once, however many optimizers
+            self._checked_steps, self._last_checked = self._checked_steps + 1, step
+        self._coverage_sum += share
+        if any(each.cumulative for each in coverages):
+            self._coverage_sum, self._uncovered = share * self._checks, {}
+        self._coverage = self._coverage_sum / self._checks
+        for gap in (gap for each in coverages for gap in each.uncovered):
+            if gap.reason in self._uncovered or len(self._uncovered) < MOST_REASONS:
+                names = list(gap.parameters[:LISTED_PARAMETERS])
+                self._uncovered[gap.reason] = {"reason": gap.reason, "parameters": names, "count": len(gap.parameters)}
+        return share
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values only, so that a checkpoint loads without gradwatch. docs/formats.md describes them."""
+        return {
+            "version": STATE_VERSION,
+            "steps": self._steps,
+            "checked_steps": self._checked_steps,
+            "checks": self._checks,
+            "coverage_sum": self._coverage_sum,
+            "overflows": self._overflows,
+            "seconds": self.schedule.state_dict(),
+            "alert_count": self._policy.count,
+            "alerts": [dict(vars(alert)) for alert in self.alerts],
+            "suspicions": {key: dict(each) for key, each in self._suspicions.items()},
+            "uncovered": [dict(each) for each in self._uncovered.values()],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """A state that cannot be read costs the history, never the resume."""
+        with self.guard("restoring gradwatch's state from the checkpoint"), foreign("reading it"):
+            if state["version"] != STATE_VERSION:
+                raise NotCheckable(f"it has format version {state['version']}; upgrade gradwatch to read it.")
+            self._policy.restore([Alert(**alert) for alert in state["alerts"]], state["alert_count"])
+            self.schedule.load_state_dict(state["seconds"])
+            self._steps, self._checked_steps = state["steps"], state["checked_steps"]
+            self._overflows, self._coverage_sum = state["overflows"], state["coverage_sum"]
+            self._checks = self._checks_at_start = state["checks"]
+            self._coverage = self._coverage_sum / max(self._checks, 1)
+            self._suspicions = {key: dict(each) for key, each in state.get("suspicions", {}).items()}
+            self._uncovered = {each["reason"]: dict(each) for each in state.get("uncovered", ())}
+            if self.output:
+                self.output.resumed()
+
+    def notice(self, text: str, key: str = "") -> None:
+        """Says a notice, once for each key. Plain text is a gap."""
+        notice = text if isinstance(text, Notice) else Notice(text, step=self._last_step, key=key)
+        is_new = notice.key not in self._said
+        if is_new:
+            # Suspicions have room of their own, so that gaps cannot crowd them out.
+            if sum(each.is_suspicion == notice.is_suspicion for each in self.notices) >= MOST_NOTICES:
+                return
+            self._said.add(notice.key)
+            self.notices.append(notice)
+            if not self.rank:
+                logger.warning("gradwatch: %s", notice)
+        if notice.is_suspicion:
+            names = list(notice.parameters[:LISTED_PARAMETERS])
+            entry = {"code": notice.code, "message": str(notice), "parameters": names, "step": notice.step, "count": 0}
+            self._suspicions.setdefault(notice.key, entry)["count"] += 1
+            if self.output:
+                self.output.suspicion(notice, is_new)
+
+    @contextmanager
+    def guard(self, doing: str, account: str = "sentinel") -> Iterator[None]:
+        """Encloses gradwatch's work inside training: times it, and keeps its failures out of the run."""
+        with contained(doing, self.notice), self.schedule.timing(account):
+            yield
+
+    def close(self) -> None:
+        """Finishes the pictures and the notifications. No thread or process is left."""
+        self._closed = True
+        output, self.output = self.output, None
+        if output:
+            with self.guard("drawing pictures", "check"):
+                output.finish_pictures()
+            with self.guard("closing the logs"):
+                output.close()
+            summary = self.summary()
+            lines = [f"gradwatch: {summary}; logs in {output.location}", *(f"not covered: {g}" for g in summary.gaps)]
+            with suppress(OSError, ValueError):  # stderr may be a closed pipe
+                print("\n  ".join(lines), file=sys.stderr)
+
+    def summary(self) -> Summary:
+        return Summary(
+            finished=self._closed,
+            last_step=self._last_step,
+            steps=self._steps,
+            checked_steps=self._checked_steps,
+            coverage=self._coverage,
+            overhead=self.schedule.overhead,
+            seconds=self.schedule.own_seconds,
+            overflows=self._overflows,
+            alert_count=self._policy.count,
+            notices=[str(notice) for notice in self.notices],
+            suspicions=list(self._suspicions.values()),
+            uncovered=list(self._uncovered.values()),
+        )

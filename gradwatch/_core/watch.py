@@ -1,0 +1,82 @@
+"""What `gradwatch.watch` returns, whatever the framework."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from types import TracebackType
+from typing import Any, TypeVar
+
+from gradwatch._core.monitor import Monitor
+from gradwatch._core.records import Alert, GradientError, Notice
+
+Result = TypeVar("Result")
+
+
+class Stop(GradientError):
+    """on_alert="stop" in a plain loop: it leaves the `with` block, and goes no further."""
+
+
+class Watch(ABC):
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._step = 0
+        self._closed = self._failed = False
+
+    @property
+    def alerts(self) -> list[Alert]:
+        return self._monitor.alerts
+
+    @property
+    def notices(self) -> list[Notice]:
+        return self._monitor.notices
+
+    @abstractmethod
+    def forward(self, loss_fn: Callable[[Any, Any], Result], batch: Any) -> Result:
+        """Returns `loss_fn(model, batch)`: the loss, or a tuple that starts with it."""
+
+    def backward(self, loss: Any) -> None:
+        """Runs `loss.backward()`. Gluon loops that clip use it to mark where the gradient is still whole."""
+        loss.backward()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The step count and the alert history, as plain values to put in a checkpoint."""
+        return {**self._monitor.state_dict(), "step": self._step}
+
+    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+        """Call it before the first step of a resumed run, so that the plots go on at the right step."""
+        if state is not None:  # a checkpoint from before gradwatch was added
+            self._monitor.load_state_dict(state)
+            if isinstance(state, Mapping) and isinstance(state.get("step"), int):
+                self.go_to(state["step"])
+
+    def go_to(self, step: int) -> None:
+        """For a resume, and for a trainer that counts the steps."""
+        self._step = step
+
+    @abstractmethod
+    def _detach(self) -> None:
+        """Removes every hook."""
+
+    def close(self) -> None:
+        """Stops watching and prints the summary. Leaving the `with` block does this."""
+        if not self._closed:
+            self._closed = True
+            try:
+                self._detach()
+            finally:
+                self._monitor.close()
+
+    def finish(self, failed: bool) -> None:
+        """`close`, for a run that may have `failed`: then nothing waits for other ranks or pending checks."""
+        self._failed = failed
+        with suppress(Stop):  # a last background check may ask for it
+            self.close()
+
+    def __enter__(self) -> "Watch":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        self.finish(error is not None and not isinstance(error, GradientError))
+        return isinstance(error, Stop)

@@ -1,0 +1,1 @@
+"""Arrays in, judgements out. Nothing here knows a framework or the rest of gradwatch."""

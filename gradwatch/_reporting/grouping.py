@@ -1,0 +1,53 @@
+"""Folds a run's alerts into one entry for each cause."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gradwatch._core.records import Alert, Kind
+
+
+@dataclass(frozen=True)
+class AlertGroup:
+    operation: str | None
+    module: str | None
+    location: str | None
+    first_step: int
+    last_step: int
+    kinds: list[Kind]
+    ranks: list[int]
+    parameters: list[str]
+    alerts: int
+    message: str
+    """That of the first alert, whose parameter is the nearest to the cause."""
+
+    @property
+    def steps(self) -> str:
+        return str(self.first_step) + (f" to {self.last_step}" if self.last_step > self.first_step else "")
+
+
+def cause_of(alert: Alert) -> tuple[str | None, str | None, str | None, bool]:
+    return alert.operation, alert.module, alert.location, alert.kind == "nonfinite"
+
+
+def group_by_cause(alerts: Iterable[Alert]) -> list[AlertGroup]:
+    """The earliest cause comes first."""
+    groups: dict[object, list[Alert]] = {}
+    for alert in sorted(alerts, key=lambda alert: alert.step):
+        groups.setdefault(cause_of(alert), []).append(alert)
+    return [_group(each) for each in groups.values()]
+
+
+def _group(alerts: list[Alert]) -> AlertGroup:
+    first = alerts[0]
+    return AlertGroup(
+        operation=first.operation,
+        module=first.module,
+        location=first.location,
+        first_step=first.step,
+        last_step=alerts[-1].step,
+        kinds=list(dict.fromkeys(alert.kind for alert in alerts)),
+        ranks=sorted({alert.rank for alert in alerts}),
+        parameters=list(dict.fromkeys(alert.parameter for alert in alerts)),
+        alerts=len(alerts),
+        message=first.message,
+    )

@@ -1,0 +1,55 @@
+"""The dashboard's text. It is HTML on one line: TensorBoard reads Markdown everywhere but inside an HTML block."""
+
+import html
+from collections.abc import Iterable, Sequence
+
+from gradwatch._core.records import Alert, list_names
+from gradwatch._reporting.grouping import AlertGroup, group_by_cause
+from gradwatch._reporting.summary import Summary, headline
+from gradwatch._reporting.text import counted, printable, printable_lines
+
+MOST_ROWS = 10
+
+
+def alerts(found: Iterable[Alert]) -> str:
+    return _causes(group_by_cause(found))
+
+
+def status(summary: Summary, found: Iterable[Alert]) -> str:
+    groups = group_by_cause(found)
+    title = headline(summary.verdict, groups[0].first_step if groups else None)
+    notices = _table(["Notices"], [[_lines(notice)] for notice in summary.notices])
+    return f"<h3>{title}</h3><p>{summary}</p>{_causes(groups)}{notices}"
+
+
+def _causes(groups: Sequence[AlertGroup]) -> str:
+    """Messages get a table of their own: beside them, TensorBoard would break the other cells' words."""
+    rows = [
+        [
+            group.steps,
+            ", ".join(group.kinds),
+            _text(list_names(group.parameters)),
+            _text(" in ".join(filter(None, [group.operation, group.module])) or "not found"),
+            list_names([str(rank) for rank in group.ranks]),
+        ]
+        for group in groups
+    ]
+    messages = [[_lines(group.message)] for group in groups[:MOST_ROWS]]
+    return _table(["Steps", "Kind", "Parameters", "Cause", "Rank"], rows) + _table(["First alert"], messages)
+
+
+def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    if not rows:
+        return ""
+    head = "".join(f"<th>{heading}</th>" for heading in headings)
+    body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows[:MOST_ROWS])
+    rest = f"<p>{counted(len(rows) - MOST_ROWS, 'more row')}: see <code>gradwatch report</code></p>"
+    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>{rest * (len(rows) > MOST_ROWS)}"
+
+
+def _lines(text: str) -> str:
+    return "<br>".join(html.escape(line.strip()) for line in printable_lines(text))
+
+
+def _text(text: str) -> str:
+    return html.escape(printable(text))

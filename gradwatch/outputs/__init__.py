@@ -1,1 +1,0 @@
-"""What leaves a run: TensorBoard events, the alert log, the summary, repro bundles and notifications."""

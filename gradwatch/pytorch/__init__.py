@@ -1,1 +1,0 @@
-"""The PyTorch backend: records a step, replays it and finds the operator at fault."""

@@ -1,1 +1,0 @@
-"""Finds the operator behind wrong gradients. Nothing here runs during a healthy check."""
