@@ -1,6 +1,7 @@
 """Reads a versioned JSON object back into the dataclass that it was written from."""
 
 import json
+from dataclasses import fields
 from types import UnionType
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
@@ -21,6 +22,8 @@ def parse(text: bytes, record: type[Record], version: int, source: str) -> Recor
         raise Damaged(f"{source} has no format version")
     if values["version"] != version:
         raise ValueError(f"{source} has format version {values['version']}; upgrade gradwatch to read it")
+    # Lists that were added within this version are absent from older files.
+    values = {each.name: [] for each in fields(record) if each.default_factory is list} | values  # type: ignore[arg-type]
     for name, kind in record.__annotations__.items():
         if not _fits(values.get(name), kind):
             raise Damaged(f"{source} has no valid {name!r}")
@@ -31,6 +34,8 @@ def _fits(value: object, kind: Any) -> bool:
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is Literal:
         return value in arguments
+    if origin is dict:
+        return isinstance(value, dict)
     if origin is list:
         return isinstance(value, list) and all(_fits(item, arguments[0]) for item in value)
     return isinstance(value, arguments if origin is UnionType else (int, float) if kind is float else kind)

@@ -7,9 +7,9 @@ import numpy as np
 from PIL import Image, ImageColor
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from gradwatch.examination import Findings
+from gradwatch._core.outcome import Coverage, Outcome
+from gradwatch._reporting import open_monitor
 from gradwatch._numerics.gap import Gap
-from gradwatch._core.monitor import Monitor
 from gradwatch._core.options import Options
 from gradwatch._core.records import Alert
 from gradwatch._numerics.verdict import Verdict
@@ -25,11 +25,11 @@ AWKWARD_NAMES = (
 
 
 def monitor_in(directory, rank=None, mirror=None, **options):
-    return Monitor(Options(log_dir=directory, **options), rank=rank, mirror=mirror)
+    return open_monitor(Options(log_dir=directory, **options), rank, mirror=mirror)
 
 
 def right(name, error=1e-6, path="float64"):
-    return Verdict(name, path, Gap(1.0, 1.0, error), error, 0.01)
+    return Verdict(name, path, Gap(1.0, 1.0, error), math.nan, 0.01)
 
 
 def flipped(name, sample=([-1.0, 2.0, -3.0], [1.0, -2.0, 3.0])):
@@ -44,14 +44,14 @@ def alert(step, name, kind="sign_flip", operation="mul", rank=0):
 def findings(step, names=NAMES, wrong=(), operation="mul", rank=0):
     verdicts = [flipped(name) if name in wrong else right(name) for name in names]
     alerts = [alert(step, name, operation=operation, rank=rank) for name in wrong]
-    return Findings(step, 1.0, verdicts, alerts, {})
+    return Outcome(step, Coverage(len(names), []), verdicts, alerts)
 
 
 def sentinel(monitor, step, nan_in=()):
-    monitor.due(step)
+    monitor.schedule.due(step)
     monitor.record_norm(step, math.nan if nan_in else 1.0 + step, len(nan_in))
     if nan_in:
-        monitor.settle([Findings(step, None, [], [alert(step, name, "nonfinite", None) for name in nan_in], {})])
+        monitor.settle([Outcome(step, alerts=[alert(step, name, "nonfinite", None) for name in nan_in])])
 
 
 def check(monitor, step, *args, **kwargs):
