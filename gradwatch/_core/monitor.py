@@ -66,8 +66,8 @@ class Monitor:
         self.bundles: BundleWriter | None = None
         self.notices: list[Notice] = []
         self._said: set[str] = set()
-        self._suspicions: dict[str, dict[str, Any]] = {}
-        self._uncovered: dict[str, dict[str, Any]] = {}
+        self._suspicions: dict[str, Any] = {}
+        self._uncovered: dict[str, Any] = {}
         self._policy = Policy(options, self.notice, speaks=not rank)
         self._causes = KnownCauses()
         self._steps = self._checks = self._checks_at_start = self._checked_steps = self._overflows = 0
