@@ -1,8 +1,9 @@
 """The values that gradwatch hands to its users."""
 
+import html
 import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import get_args
 
@@ -131,23 +132,46 @@ class Report:
         if all(_verdict(each) == _TOO_NOISY for each in self.comparisons):
             raise RuntimeError(f"no gradient could be checked\n{self}".rstrip())
         if gaps := [str(each) for each in self.uncovered if each.reason != NOT_SELECTED]:
-            warnings.warn(f"coverage is {self.coverage:.0%}: {' '.join(gaps)}", GradientWarning, stacklevel=2)
+            warnings.warn(f"coverage is {self._coverage_text}: {' '.join(gaps)}", GradientWarning, stacklevel=2)
+
+    @property
+    def _coverage_text(self) -> str:
+        return f"{min(self.coverage, 0.99) if self.coverage < 1 else 1:.0%}"  # never rounded up to 100%
 
     def __str__(self) -> str:
+        rows = [_COLUMNS, *self._rows()]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if self.comparisons else []
+        return "\n".join([*table, *self._remarks()])
+
+    def _repr_html_(self) -> str:
+        """For a notebook: what was found, and then the table, with the rows that are not "ok" first."""
+        rows = sorted(self._rows(), key=lambda row: (row[-1] not in KINDS, row[-1] == "ok"))
+        suspicions = sum(notice.is_suspicion for notice in self.notices if isinstance(notice, Notice))
+        counts = [f"alerts: {len(self.alerts)}", *[f"suspicions: {suspicions}"] * bool(suspicions)]
+        parts = [f"<p><b>{', '.join(counts)}, coverage: {self._coverage_text}</b></p>"]
+        parts += [f'<pre style="white-space: pre-wrap">{_html(remark)}</pre>' for remark in self._remarks()]
+        if rows:
+            body = "".join(_html_row(row, "td") for row in rows[:_NOTEBOOK_ROWS])
+            parts.append(f"<table><thead>{_html_row(_COLUMNS, 'th')}</thead><tbody>{body}</tbody></table>")
+        if len(rows) > _NOTEBOOK_ROWS:
+            parts.append(f"<p>and {len(rows) - _NOTEBOOK_ROWS} more rows: <code>print(report)</code> shows all</p>")
+        # The classes keep a notebook from typesetting what lies between two dollar signs.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+    def _rows(self) -> Iterator[tuple[str, ...]]:
         kinds = {(alert.parameter, alert.path): alert.kind for alert in self.alerts}
-        rows = [("parameter", "path", "error", "noise", "cosine", "scale", "verdict")]
         for each in self.comparisons:
             noise = "-" if math.isnan(each.noise) else f"{each.noise:.1e}"
             figures = f"{each.relative_error:.1e}", noise, f"{each.cosine:.4f}", f"{each.scale:.4g}"
             kind = kinds.get((each.parameter.replace("_orig_mod.", ""), each.path))
-            rows.append((each.parameter, each.path, *figures, kind or _verdict(each)))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if self.comparisons else []
+            yield each.parameter, each.path, *figures, kind or _verdict(each)
+
+    def _remarks(self) -> list[str]:
         remarks = [alert.message for alert in first_of_each_cause(self.alerts)]
         remarks += [f"notice: {notice}" for notice in self.notices] + [str(each) for each in self.skipped]
         said = {each.reason for each in self.skipped}
-        remarks += [str(each) for each in self.uncovered if each.reason not in said]
-        return "\n".join([*table, *remarks])
+        return remarks + [str(each) for each in self.uncovered if each.reason not in said]
 
 
 class GradientError(RuntimeError):
@@ -166,6 +190,17 @@ class GradientWarning(UserWarning):
 
 
 _TOO_NOISY = "too noisy to tell"
+_COLUMNS = ("parameter", "path", "error", "noise", "cosine", "scale", "verdict")
+_NOTEBOOK_ROWS = 50
+
+
+def _html(text: str) -> str:
+    return html.escape(text).encode(errors="backslashreplace").decode()  # a notebook cannot save a lone surrogate
+
+
+def _html_row(row: Sequence[str], cell: str) -> str:
+    style = "text-align: left" + "; color: #d62728; font-weight: bold" * (row[-1] in KINDS)
+    return "<tr>" + "".join(f'<{cell} style="{style}">{_html(text)}</{cell}>' for text in row) + "</tr>"
 
 
 def _verdict(comparison: Comparison) -> str:

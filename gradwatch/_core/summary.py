@@ -1,11 +1,30 @@
 """A run's totals: its last line, and the content of run.json."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal, TypedDict
 
 from gradwatch._core.causes import percent
-from gradwatch._core.records import list_names
-from gradwatch._core.schedule import STARTUP_SECONDS
+from gradwatch._core.schedule import LARGEST_OVERHEAD, STARTUP_SECONDS
+
+LEAST_COVERAGE = 0.9  # below this, a run without alerts is not called healthy
+
+
+class Suspicion(TypedDict):
+    code: str
+    message: str
+    parameters: list[str]
+    """The first few."""
+    step: int | None
+    """When it first arose."""
+    count: int
+    """How often it arose."""
+
+
+class Uncovered(TypedDict):
+    reason: str
+    parameters: list[str]
+    """The first few of `count`."""
+    count: int
 
 
 @dataclass(frozen=True)
@@ -20,38 +39,58 @@ class Summary:
     overflows: int
     alert_count: int
     notices: list[str]
-    suspicions: list[dict[str, Any]] = field(default_factory=list)
-    """Each has `code`, `message`, `parameters`, `step` (the first) and `count` (how often it arose)."""
-    uncovered: list[dict[str, Any]] = field(default_factory=list)
-    """What is missing from full coverage. Each has `reason`, `parameters` (the first few) and their `count`."""
+    suspicions: list[Suspicion] = field(default_factory=list)
+    uncovered: list[Uncovered] = field(default_factory=list)
+    """What is missing from full coverage."""
 
     @property
     def verdict(self) -> Literal["alerts", "healthy", "unchecked"]:
         return "alerts" if self.alert_count else "healthy" if self.checked_steps and self.coverage else "unchecked"
 
     @property
-    def gaps(self) -> list[str]:
-        """`uncovered`, in words."""
-        lines = []
-        for gap in self.uncovered:
-            more = gap["count"] - len(gap["parameters"][:3])
-            lines.append(f"{list_names(gap['parameters'][:3])}{f' and {more} more' * (more > 0)}: {gap['reason']}")
-        return lines
+    def doubts(self) -> list[str]:
+        """What keeps a run from being an all-clear, other than its verdict."""
+        low = self.verdict != "unchecked" and self.coverage < LEAST_COVERAGE
+        return [*self._suspected, *[f"coverage of only {self.coverage_text}"] * low]
 
     @property
-    def _cost(self) -> str:
-        if self.overhead > 1:  # a share says nothing about a run this short
-            return f"overhead {self.seconds:.1f} s{', a start-up cost' * (self.seconds <= 1.5 * STARTUP_SECONDS)}"
-        start_up = self.overhead > 0.01 and self.seconds <= 1.5 * STARTUP_SECONDS
-        return f"overhead {percent(self.overhead)} ({self.seconds:.1f} s{', a start-up cost' * start_up})"
+    def gaps(self) -> list[str]:
+        """`uncovered`, in words."""
+        return [f"{some_of(gap['parameters'][:3], gap['count'])}: {gap['reason']}" for gap in self.uncovered]
+
+    @property
+    def other_notices(self) -> list[str]:
+        """Those that say what neither `suspicions` nor `uncovered` does."""
+        suspected = {each["message"] for each in self.suspicions}
+        reasons = tuple(gap["reason"] for gap in self.uncovered)
+        return [notice for notice in self.notices if notice not in suspected and not notice.endswith(reasons)]
+
+    @property
+    def coverage_text(self) -> str:
+        """Never rounded up to 100%, nor to the least that passes."""
+        ceiling = next((limit - 0.01 for limit in (LEAST_COVERAGE, 1) if self.coverage < limit), 1)
+        return f"{min(self.coverage, ceiling):.0%}"
+
+    @property
+    def overhead_text(self) -> str:
+        start_up = ", a start-up cost" * (self.overhead > 0.01 and self.seconds <= 1.5 * STARTUP_SECONDS)
+        too_short = self.overhead > 1 and self.seconds < self.overhead * STARTUP_SECONDS
+        if too_short or self.overhead >= LARGEST_OVERHEAD:  # a share would say nothing
+            return f"{self.seconds:.1f} s{start_up}"
+        return f"{percent(self.overhead)} ({self.seconds:.1f} s{start_up})"
+
+    @property
+    def _suspected(self) -> list[str]:
+        codes = ", ".join(dict.fromkeys(each["code"] for each in self.suspicions))
+        return [f"{counted(len(self.suspicions), 'suspicion')} ({codes})"] if codes else []
 
     def __str__(self) -> str:
-        verdict = counted(self.alert_count, "alert")
-        if codes := list(dict.fromkeys(each["code"] for each in self.suspicions)):
-            joint = "and" if self.alert_count else "but"
-            verdict += f" {joint} {counted(len(self.suspicions), 'suspicion')} ({', '.join(codes)})"
-        coverage = min(self.coverage, 0.99) if self.coverage < 1 else 1  # never rounded up to 100%
-        parts = [f"{self.checked_steps} of {self.steps} steps checked", f"coverage {coverage:.0%}", verdict, self._cost]
+        parts = [
+            f"{self.checked_steps} of {self.steps} steps checked",
+            f"coverage {self.coverage_text}",
+            (" and " if self.alert_count else " but ").join([counted(self.alert_count, "alert"), *self._suspected]),
+            f"overhead {self.overhead_text}",
+        ]
         if self.overflows:
             parts.append(counted(self.overflows, "loss-scale overflow"))
         return ", ".join(parts)
@@ -59,3 +98,7 @@ class Summary:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def some_of(names: list[str], count: int) -> str:
+    return ", ".join(names) + f" and {count - len(names)} more" * (count > len(names))

@@ -1,20 +1,23 @@
 """Keeps repro bundles few and small: one for each cause."""
 
-import shlex
-import shutil
+from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 
 from gradwatch._core.causes import Cause
-from gradwatch._core.errors import NotCheckable, describe_error
+from gradwatch._core.records import Notice
+from gradwatch._reporting.failures import tolerated
+from gradwatch._reporting.folders import Folder
 
 MOST_BUNDLES = 8
 MOST_BYTES = 64 * 2**20
+SCRIPT = "repro.py"
+REPRODUCE = "reproduce: "
 
 
 class Bundles:
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
         self._lines: dict[object, str] = {}
 
     def write(self, cause: Cause, step: int, rank: int | None) -> list[str]:
@@ -22,22 +25,20 @@ class Bundles:
         if cause.write_bundle is None:
             return []
         key = cause.operation, cause.location
+
+        def refuse(notice: Notice) -> None:
+            self._lines[key] = f"no repro bundle: {notice.strip()}"
+
         if key not in self._lines:
-            if sum(1 for _ in self._directory.glob("step_*/repro.py")) >= MOST_BUNDLES:
-                return [f"no repro bundle: this directory already holds {MOST_BUNDLES}"]
-            stem = f"step_{step}" + (f"_rank_{rank}" if rank else "")
-            folders = (self._directory / (f"{stem}_{number}" if number > 1 else stem) for number in count(1))
-            folder = next(folder for folder in folders if not folder.exists())
-            try:
-                folder.mkdir(parents=True)
-                cause.write_bundle(folder)
-                self._lines[key] = f"reproduce: python {shlex.quote(str(_from_here(folder / 'repro.py')))}"
-            except Exception as error:
-                shutil.rmtree(folder, ignore_errors=True)
-                reason = error if isinstance(error, NotCheckable) else describe_error(error)
-                self._lines[key] = f"no repro bundle: {reason}"
+            with tolerated("writing it", "", refuse):
+                self._lines[key] = self._write(cause.write_bundle, f"step_{step}" + (f"_rank_{rank}" if rank else ""))
         return [self._lines[key]]
 
-
-def _from_here(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    def _write(self, write: Callable[[Path], None], stem: str) -> str:
+        if len(self._folder.find(f"step_*/{SCRIPT}")) >= MOST_BUNDLES:
+            return f"no repro bundle: this directory already holds {MOST_BUNDLES}"
+        folders = (self._folder / (f"{stem}_{number}" if number > 1 else stem) for number in count(1))
+        folder = next(folder for folder in folders if not folder.exists())
+        with folder.filling() as directory:
+            write(directory)
+        return REPRODUCE + folder.how_to_run(SCRIPT)

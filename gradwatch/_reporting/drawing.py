@@ -1,133 +1,122 @@
-"""Draws the dashboard's pictures. This is the only module that imports matplotlib.
+"""Draws the dashboard's pictures.
 
-Labels are placed directly on the figure: ticks and layout engines would triple the time for which a picture holds
-the GIL, and would follow the user's own rcParams.
+With Pillow, which takes milliseconds and has no global settings. Importing and using matplotlib resets Python's record
+of the warnings that were already shown, and follows the user's rcParams.
 """
 
 import io
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
-from matplotlib import font_manager
-from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.colors import LinearSegmentedColormap, to_rgba
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
-from matplotlib.patches import Rectangle
-from matplotlib.ticker import MaxNLocator
-from matplotlib.transforms import IdentityTransform
 from numpy.typing import NDArray
+from PIL import Image, ImageColor, ImageDraw, ImageFont
 
 from gradwatch._numerics.verdict import Verdict
+from gradwatch._reporting.axes import step_ticks
 from gradwatch._reporting.events import Picture
-from gradwatch._reporting.heat_map import EXCUSED, NONFINITE, WRONG, Grid
-from gradwatch._reporting.text import escaped, printable
+from gradwatch._reporting.heat_map import COLOURS, LEGEND, UNCHECKED, WRONG, Grid
+from gradwatch._reporting.text import printable, row_label, shortened
 
-INK, RULE, UNCHECKED = "#24292f", "#8c959f", "#ffffff"
-FAULT_COLOURS = {EXCUSED: "#f2c14e", WRONG: "#d62728", NONFINITE: "#3d0a4f"}
-LONGEST_LABEL = 40
+INK, RULE, FAINT = "#24292f", "#8c959f", "#e4e7eb"
+TONES = {"bad": "#c62828", "doubtful": "#9a6700", "good": "#1a7f37"}
+MOST_ROWS = 32
 
-_HEALTHY = LinearSegmentedColormap.from_list("healthy", ["#b9dcea", "#2f7fb0"])
-_HEALTHY_DECADES = 4
-_FONT = font_manager.findfont(font_manager.FontProperties(family=["DejaVu Sans"], style="normal", weight="normal"))
-_GLYPHS = frozenset(font_manager.get_font(_FONT).get_charmap())
+_PALETTE = np.array([ImageColor.getrgb(colour) for colour in COLOURS], np.uint8)
+
+
+@cache
+def _font(size: int) -> Any:
+    return ImageFont.load_default(size)
+
+
+def _spelled(text: str) -> str:
+    """Pillow's own font has little beyond ASCII."""
+    return printable(text).replace("…", "...").encode("ascii", "backslashreplace").decode()
+
+
+def _width(text: str, size: int = 14) -> int:
+    return int(_font(size).getlength(_spelled(text)))
 
 
 class _Sheet:
-    """A figure that is addressed in pixels from its lower left corner."""
+    """Addressed in pixels from its upper left corner."""
 
     def __init__(self, width: int, height: int) -> None:
-        self._size = width, height
-        self._figure = Figure((width / 64, height / 64), dpi=64, facecolor="white", frameon=True)
-        self._figure.set_layout_engine("none")
+        self.image = Image.new("RGB", (width, height), "white")
+        self.pen = ImageDraw.Draw(self.image)
 
-    def text(self, x: float, y: float, text: str, align: str = "left", size: int = 13, **style: Any) -> None:
-        # A missing glyph would be a box in the picture and a warning in the user's log.
-        text = "".join(each if ord(each) in _GLYPHS else escaped(each) for each in printable(text))
-        font = font_manager.FontProperties(fname=_FONT, size=size * 72 / 64)
-        style = {"color": INK, "ha": align, "va": "center", "fontproperties": font, **style}
-        self._figure.text(x, y, text, transform=IdentityTransform(), usetex=False, parse_math=False, **style)
+    def text(self, x: float, y: float, text: str, anchor: str = "lm", size: int = 14, colour: str = INK) -> None:
+        self.pen.text((round(x), round(y)), _spelled(text), colour, _font(size), anchor)
 
-    def box(self, x: float, y: float, width: float, height: float, colour: Any = "none") -> None:
-        self._figure.add_artist(
-            Rectangle((x, y), width, height, facecolor=colour, edgecolor=RULE, lw=1, transform=IdentityTransform())
-        )
-
-    def line(self, xs: Any, ys: Any, colour: str = RULE, **style: Any) -> None:
-        style = {"linestyle": "-", "marker": "", "linewidth": 1, **style}
-        self._figure.add_artist(Line2D(xs, ys, color=colour, transform=IdentityTransform(), **style))
-
-    def pixels(self, x: int, y: int, colours: NDArray[np.uint8]) -> None:
-        self._figure.figimage(colours, x, y, origin="upper", zorder=-1)
-
-    def rendered(self) -> NDArray[np.uint8]:
-        canvas: Any = FigureCanvasAgg(self._figure)
-        canvas.draw()
-        return np.array(canvas.buffer_rgba())
+    def cells(self, x: int, y: int, cells: NDArray[np.uint8], width: int, height: int) -> None:
+        spread = cells.repeat(height, 0).repeat(width, 1)
+        pixels = _PALETTE[cells].repeat(height, 0).repeat(width, 1)
+        for row in range(6):  # hatching
+            pixels[row::6, 5 - row :: 6][spread[row::6, 5 - row :: 6] == UNCHECKED] = 226
+        pixels[::height] = 255
+        self.image.paste(Image.fromarray(pixels), (x, y))
+        self.pen.rectangle((x, y, x + spread.shape[1], y + spread.shape[0]), outline=RULE)
 
     def picture(self) -> Picture:
         png = io.BytesIO()
-        canvas: Any = FigureCanvasAgg(self._figure)
-        canvas.print_png(png, pil_kwargs={"compress_level": 3})
-        return Picture(png.getvalue(), *self._size)
+        self.image.save(png, "PNG", compress_level=4)
+        return Picture(png.getvalue(), *self.image.size)
 
 
-def heat_map(grid: Grid) -> Picture:
-    rows, columns = grid.cells.shape
-    labels = [_shortened(printable(layer)) + (f" +{others}" if others else "") for layer, others in grid.rows]
-    row_height, column_width = 18 if rows > 12 else 26, 640 // columns
-    left, bottom, width, height = 24 + 8 * max(map(len, labels)), 80, columns * column_width, rows * row_height
-    sheet = _Sheet(left + 700, bottom + height + 40)
-    sheet.text(left, bottom + height + 20, "Worst gradient of each layer", size=15)
-    sheet.pixels(left, bottom, _painted(grid.cells, row_height, column_width))
-    sheet.box(left, bottom, width, height)
-    for row, label in enumerate(labels):
-        colour = FAULT_COLOURS[WRONG] if (grid.cells[row] >= WRONG).any() else INK
-        sheet.text(left - 8, bottom + height - (row + 0.5) * row_height, label, "right", color=colour)
-    steps = columns * grid.steps_per_column
-    ticks = MaxNLocator(7, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
-    for step in ticks.tick_values(grid.first_step, grid.first_step + steps):
-        if 0 <= step - grid.first_step < steps:
-            x = left + (step - grid.first_step + 0.5) / steps * width
-            sheet.line([x, x], [bottom, bottom - 4])
-            sheet.text(x, bottom - 14, f"{int(step):,}", "center")
-    several = f" ({grid.steps_per_column:,} to a column)" if grid.steps_per_column > 1 else ""
-    sheet.text(left + width / 2, bottom - 34, f"step{several}", "center")
-    sheet.pixels(left - 4, 0, _legend())
+def verdict_card(tone: str, title: str, facts: Sequence[str]) -> Picture:
+    """In large letters, since TensorBoard shrinks it to the width of a chart."""
+    sheet = _Sheet(560, 380)
+    lines = _wrapped(title, 30)[:3]
+    top = 30 + 38 * len(lines)
+    sheet.pen.rectangle((0, 0, 560, top), TONES[tone])
+    for number, line in enumerate(lines):
+        sheet.text(20, 34 + 38 * number, line, size=30, colour="white")
+    for number, line in enumerate([line for fact in facts for line in _wrapped(fact, 22)][: (290 - top) // 30]):
+        sheet.text(20, top + 28 + 30 * number, line, size=22)
+    sheet.pen.rectangle((0, 304, 560, 380), "#f0f2f5")
+    sheet.text(20, 328, "Next: the Custom Scalars and Text tabs, or", size=21)
+    sheet.text(20, 356, "gradwatch report LOG_DIR --html run.html", size=21)
     return sheet.picture()
 
 
-def _painted(cells: NDArray[np.float32], height: int, width: int) -> NDArray[np.uint8]:
-    depth = 1 + np.log10(np.nan_to_num(cells).clip(10.0**-_HEALTHY_DECADES, 1)) / _HEALTHY_DECADES
-    colours = _HEALTHY(depth)
-    colours[np.isnan(cells)] = to_rgba(UNCHECKED)
-    for level, colour in FAULT_COLOURS.items():
-        colours[cells == level] = to_rgba(colour)
-    image: NDArray[np.uint8] = (255 * colours).round().astype(np.uint8).repeat(height, 0).repeat(width, 1)
-    y, x = np.ogrid[: image.shape[0], : image.shape[1]]
-    image[np.isnan(cells).repeat(height, 0).repeat(width, 1) & ((x + y) % 6 == 0), :3] = 226  # hatching
-    image[::height] = 255
-    return image
+def _wrapped(text: str, size: int) -> list[str]:
+    lines: list[str] = []
+    for word in _spelled(text).split():
+        if lines and _width(f"{lines[-1]} {word}", size) <= 520:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(shortened(word, 920 // size))
+    return lines
 
 
-@cache  # it holds half of a small heat map's letters
-def _legend() -> NDArray[np.uint8]:
-    sheet, x = _Sheet(700, 32), 4
-    entries = {
-        "not checked": [np.nan],
-        "right (darker: nearer an alert)": [1e-4, 1e-2, 1],
-        "differs, no alert": [EXCUSED],
-        "wrong": [WRONG],
-        "NaN or Inf": [NONFINITE],
-    }
-    for label, levels in entries.items():
-        sheet.pixels(x, 12, _painted(np.array([levels], np.float32), 14, 14))
-        sheet.box(x, 12, 14 * len(levels), 14)
+def heat_map(whole: Grid) -> Picture:
+    grid = whole.folded(MOST_ROWS)
+    rows, columns = grid.cells.shape
+    labels = [row_label(*row) for row in grid.rows]
+    row_height, column_width = 18 if rows > 12 else 26, 640 // columns
+    left, top, width = 24 + max(map(_width, labels)), 40, columns * column_width
+    bottom = top + rows * row_height
+    sheet = _Sheet(left + 700, bottom + 84)
+    sheet.text(left, 20, "Worst finding in each layer", size=16)
+    sheet.cells(left, top, grid.cells, column_width, row_height)
+    for row, label in enumerate(labels):
+        colour = COLOURS[WRONG] if grid.cells[row].max() >= WRONG else INK
+        sheet.text(left - 8, top + (row + 0.5) * row_height, label, "rm", colour=colour)
+    for step in step_ticks(grid.first_step, grid.first_step + grid.steps - 1):
+        x = left + (step - grid.first_step + 0.5) / grid.steps * width
+        sheet.pen.line((x, bottom, x, bottom + 4), RULE)
+        sheet.text(x, bottom + 14, f"{step:,}", "mm")
+    several = f" ({grid.steps_per_column:,} to a column)" if grid.steps_per_column > 1 else ""
+    sheet.text(left + width / 2, bottom + 34, f"step{several}", "mm")
+    x = left
+    for label, levels in LEGEND.items():
+        sheet.cells(x, bottom + 56, np.array([levels], np.uint8), 14, 14)
         x += 14 * len(levels) + 6
-        sheet.text(x, 19, label, size=12)
-        x += int(6 * len(label)) + 18
-    return sheet.rendered()
+        sheet.text(x, bottom + 63, label, size=13)
+        x += _width(label, 13) + 18
+    return sheet.picture()
 
 
 def scatter(verdict: Verdict, step: int) -> Picture:
@@ -136,30 +125,30 @@ def scatter(verdict: Verdict, step: int) -> Picture:
     finite = np.isfinite(values).all(axis=0)
     live, reference = values[:, finite]
     # Each axis has its own range, or a gradient that is 20,000 times too large would show as a vertical line.
-    reach_y, reach_x = (float(np.abs(side).max(initial=0)) for side in (live, reference))
-    reach_y, reach_x = reach_y or reach_x or 1.0, reach_x or reach_y or 1.0
-    middle_x, middle_y, half, span = 290, 250, 180, 165
+    range_y, range_x = (float(np.abs(side).max(initial=0)) for side in (live, reference))
+    range_y, range_x = range_y or range_x or 1.0, range_x or range_y or 1.0
+    middle_x, middle_y, half, span = 290, 240, 180, 165
+    quantity = "update" if verdict.path == "update" else "gradient"
     sheet = _Sheet(520, 490)
-    sheet.text(260, 472, _shortened(printable(verdict.parameter), 54), "center", size=15)
+    side = _Sheet(2 * half, 24)
+    side.text(half, 12, f"{quantity} in training", "mm")
+    sheet.image.paste(side.image.rotate(90, expand=True), (12, middle_y - half))
+    sheet.text(260, 18, shortened(printable(verdict.parameter), 54), "mm", size=16)
     dropped = "" if finite.all() else f"; {np.count_nonzero(~finite)} of {finite.size} values are not finite"
-    sheet.text(260, 448, f"{verdict.kind} at step {step:,}{dropped}", "center")
-    sheet.box(middle_x - half, middle_y - half, 2 * half, 2 * half)
+    sheet.text(260, 42, f"{verdict.kind} at step {step:,}{dropped}", "mm")
     for sign in (-1, 0, 1):
-        x, y = middle_x + sign * span, middle_y + sign * span
-        sheet.line([x, x], [middle_y - half, middle_y + half], "#e4e7eb")
-        sheet.line([middle_x - half, middle_x + half], [y, y], "#e4e7eb")
-        sheet.text(x, middle_y - half - 12, f"{sign * reach_x:.2g}", "center")
-        sheet.text(middle_x - half - 6, y, f"{sign * reach_y:.2g}", "right")
-    sheet.text(middle_x, 36, f"gradient by {verdict.path}", "center")
-    sheet.text(24, middle_y, "gradient in training", "center", rotation=90)
-    sheet.text(middle_x, 14, "right values lie on the dashed line", "center", size=12, color=RULE)
-    ends = np.array([-1, 1]) * min(reach_x, reach_y)
-    sheet.line(middle_x + ends / reach_x * half, middle_y + ends / reach_y * half, INK, linestyle="--")
-    xs, ys = middle_x + reference / reach_x * span, middle_y + live / reach_y * span
-    sheet.line(xs, ys, FAULT_COLOURS[WRONG], linestyle="", marker="o", markersize=5, alpha=0.6)
+        x, y = middle_x + sign * span, middle_y - sign * span
+        sheet.pen.line((x, middle_y - half, x, middle_y + half), FAINT)
+        sheet.pen.line((middle_x - half, y, middle_x + half, y), FAINT)
+        sheet.text(x, middle_y + half + 12, f"{sign * range_x:.2g}", "mm")
+        sheet.text(middle_x - half - 6, y, f"{sign * range_y:.2g}", "rm")
+    sheet.pen.rectangle((middle_x - half, middle_y - half, middle_x + half, middle_y + half), outline=RULE)
+    sheet.text(middle_x, 454, f"{quantity} by {'a float64 copy' if quantity == 'update' else verdict.path}", "mm")
+    sheet.text(middle_x, 476, "right values lie on the dashed line", "mm", size=13, colour=RULE)
+    end_x, end_y = (half * (min(range_x, range_y) / each) for each in (range_x, range_y))
+    for start in np.arange(-1, 1, 0.05):
+        dash = [(middle_x + share * end_x, middle_y - share * end_y) for share in (start, start + 0.03)]
+        sheet.pen.line(dash, INK)
+    for x, y in zip(middle_x + reference / range_x * span, middle_y - live / range_y * span, strict=True):
+        sheet.pen.ellipse((x - 3, y - 3, x + 3, y + 3), COLOURS[WRONG])
     return sheet.picture()
-
-
-def _shortened(name: str, most: int = LONGEST_LABEL) -> str:
-    """The end of a name says most."""
-    return name if len(name) <= most else f"{name[: most // 4]}…{name[-(most - most // 4 - 1) :]}"

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from gradwatch._core.records import Alert, Kind
+from gradwatch._core.records import Alert
+from gradwatch._numerics.gap import Kind
 
 
 @dataclass(frozen=True)
@@ -19,14 +20,17 @@ class AlertGroup:
     alerts: int
     message: str
     """That of the first alert, whose parameter is the nearest to the cause."""
+    paths: list[str]
+    persistent: bool | None
+    """That of the first alert."""
 
     @property
     def steps(self) -> str:
         return str(self.first_step) + (f" to {self.last_step}" if self.last_step > self.first_step else "")
 
 
-def cause_of(alert: Alert) -> tuple[str | None, str | None, str | None, bool]:
-    return alert.operation, alert.module, alert.location, alert.kind == "nonfinite"
+def cause_of(alert: Alert) -> tuple[object, ...]:
+    return alert.operation, alert.module, alert.location, alert.kind == "nonfinite", alert.path == "update"
 
 
 def group_by_cause(alerts: Iterable[Alert]) -> list[AlertGroup]:
@@ -50,4 +54,6 @@ def _group(alerts: list[Alert]) -> AlertGroup:
         parameters=list(dict.fromkeys(alert.parameter for alert in alerts)),
         alerts=len(alerts),
         message=first.message,
+        paths=list(dict.fromkeys(alert.path for alert in alerts)),
+        persistent=first.persistent,
     )

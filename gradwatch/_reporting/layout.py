@@ -2,16 +2,23 @@
 
 from tensorboard.plugins.custom_scalar.layout_pb2 import Category, Chart, Layout, MultilineChartContent
 
+from gradwatch._reporting.curves import ALERTS, SUSPICIONS
+
 _CHARTS = {
     "Are the gradients right?": {
         "Excess: above the threshold of 1 is an alert": ["excess/.*", "threshold"],
-        "Parameters with a NaN or Inf gradient": ["nonfinite"],
+        "Alerts at each step": [ALERTS],
         "Coverage: share of gradients compared": ["coverage"],
+    },
+    "Is anything else suspect?": {
+        "Suspicions so far: the Text tab names them": [SUSPICIONS],
+        "Gradient norm, with its spikes": ["grad_norm", "spike"],
+        "Size of the update over that of the weights": ["update_ratio"],
     },
     "How far off is the worst parameter?": {
         "Relative error": ["relative_error/.*"],
         "Cosine: -1 is a flipped sign": ["cosine/.*"],
-        "Gradient norm, all parameters": ["grad_norm"],
+        "Parameters with a NaN or Inf gradient": ["nonfinite"],
     },
     "What does it cost?": {"Overhead: share of training time": ["overhead"]},
 }

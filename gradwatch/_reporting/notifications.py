@@ -7,21 +7,23 @@ import platform
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from gradwatch._core.records import Alert
-from gradwatch._reporting.text import counted, printable_lines
+from gradwatch._core.records import Alert, Notice
+from gradwatch._core.summary import counted
+from gradwatch._reporting.failures import Notify, tolerated
+from gradwatch._reporting.text import printable_lines
 
 QUIET_SECONDS = 600.0  # causes that turn up within this time of a message wait, and go out together
 DELIVERY_SECONDS = 20.0
 MOST_CAUSES = 5
 LONGEST_BODY = 3000  # characters; escaped, they still fit a pipe's buffer, so handing them over never waits
 
-_COURIER = Path(__file__).with_name("courier.py")
+_SCRIPT = Path(__file__).with_name("send_notification.py")
 
 
 def validate(notify: object) -> None:
@@ -31,7 +33,7 @@ def validate(notify: object) -> None:
     if find_spec("apprise") is None:
         raise ModuleNotFoundError("notify= needs Apprise: install gradwatch with the extra [notify]")
     order = json.dumps({"urls": urls}) + "\n"
-    answer = subprocess.run(**_courier(), input=order.encode(), stdout=subprocess.PIPE, check=False)
+    answer = subprocess.run(**_process_options(), input=order.encode(), stdout=subprocess.PIPE, check=False)
     if answer.returncode:
         raise RuntimeError("notify= needs Apprise, which is installed but fails; try `python -m apprise.cli --version`")
     if refused := json.loads(answer.stdout.splitlines()[-1]):
@@ -56,15 +58,15 @@ def _urls(notify: object) -> list[str]:
     return urls
 
 
-def _courier() -> dict[str, Any]:
-    """URLs go to it through a pipe, since other users can read a command line."""
+def _process_options() -> dict[str, Any]:
+    """URLs go to the script through a pipe, since other users can read a command line."""
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))}
-    return {"args": [sys.executable, _COURIER], "env": environment, "stderr": subprocess.DEVNULL}
+    return {"args": [sys.executable, _SCRIPT], "env": environment, "stderr": subprocess.DEVNULL}
 
 
 class Notifier:
-    def __init__(self, notify: object, directory: Path, notice: Callable[[str, str], None]) -> None:
-        self._urls, self._directory, self._notice = _urls(notify), directory, notice
+    def __init__(self, notify: object, location: str, report: Notify) -> None:
+        self._urls, self._location, self._report = _urls(notify), location, report
         self._waiting: list[Alert] = []
         self._unlisted = 0
         self._quiet_until = -math.inf
@@ -100,16 +102,17 @@ class Notifier:
         order = {
             "urls": self._urls,
             "title": f"gradwatch: wrong gradients at step {leads[0].step}",
-            "body": f"{causes}{more}\n\nLogs on {platform.node()}: {self._directory}",
+            "body": f"{causes}{more}\n\nLogs on {platform.node()}: {self._location}",
         }
         # In a session of its own, the message outlives a Ctrl-C or a kill of the job.
-        process = subprocess.Popen(
-            **_courier(), stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
-        )
-        self._deliveries.append((process, time.monotonic() + DELIVERY_SECONDS))
-        assert process.stdin is not None
-        with process.stdin as pipe:
-            pipe.write(json.dumps(order).encode() + b"\n")
+        with tolerated("sending a notification", "The alerts are in alerts.jsonl.", self._report):
+            process = subprocess.Popen(
+                **_process_options(), stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
+            )
+            self._deliveries.append((process, time.monotonic() + DELIVERY_SECONDS))
+            assert process.stdin is not None
+            with process.stdin as pipe:
+                pipe.write(json.dumps(order).encode() + b"\n")
 
     def _reap(self, wait: bool) -> None:
         for delivery in list(self._deliveries):
@@ -123,8 +126,8 @@ class Notifier:
             if process.returncode is not None:
                 self._deliveries.remove(delivery)
             if process.returncode:
-                self._notice(
+                text = (
                     "a notification was not delivered: a server refused it or did not answer. The alerts are in "
-                    "alerts.jsonl. To see why, send a message to the same URL with `apprise -vv -b test URL`.",
-                    "undelivered",
+                    "alerts.jsonl. To see why, send a message to the same URL with `apprise -vv -b test URL`."
                 )
+                self._report(Notice(text))

@@ -1,22 +1,25 @@
 """Sends what a run finds to each output. One that fails takes neither the others nor training with it."""
 
 import math
+import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 
-from gradwatch._core.errors import describe_error
-from gradwatch._core.records import Alert, Comparison, Notice
+from gradwatch._core.errors import contained
+from gradwatch._core.records import Alert, Notice
 from gradwatch._core.summary import Summary
 from gradwatch._numerics.verdict import Verdict
-from gradwatch._reporting import alert_log, heat_map, summary, tables
-from gradwatch._reporting.curves import Curves
-from gradwatch._reporting.events import EventFile, Picture, tagged
-from gradwatch._reporting.grouping import cause_of
+from gradwatch._reporting import alert_log, drawing, events, heat_map, layer_log, summary, tables, wording
+from gradwatch._reporting.curves import VERDICT, Curves
+from gradwatch._reporting.drawing_times import DrawingTimes
+from gradwatch._reporting.failures import Notify, tolerated
+from gradwatch._reporting.files import open_files
+from gradwatch._reporting.folders import Folder
+from gradwatch._reporting.grouping import cause_of, group_by_cause
 from gradwatch._reporting.layout import layout
 from gradwatch._reporting.notifications import Notifier
-from gradwatch._reporting.pictures import Pictures
 from gradwatch._reporting.thinning import Thinning, Write
 
 SUMMARY_SECONDS = 30.0
@@ -28,72 +31,72 @@ DENSE_STATUSES = 20
 class RunLog:
     def __init__(
         self,
-        directory: Path,
+        folder: Folder,
         summarise: Callable[[], Summary],
         kept_alerts: Sequence[Alert],
-        notice: Callable[[str, str], None],
-        charge: Callable[[float], None],
+        report: Notify,
         mirror: Write | None,
         notify: object,
     ) -> None:
         """`kept_alerts` is the run's own list, which goes on growing."""
-        self._directory, self._summarise, self._kept_alerts = directory, summarise, kept_alerts
-        self._notice, self._mirror = notice, mirror
-        self._events: EventFile | None = None
-        self._curves = Curves(self._write_scalars, self._mirror_scalars)
-        self._pictures = Pictures(self._write_picture, charge, time.monotonic())
-        self._notifier = Notifier(notify, directory, notice)
+        self.location = str(folder)
+        self._summarise, self._kept_alerts, self._report, self._mirror = summarise, kept_alerts, report, mirror
+        self._attempt = f"{time.time():.6f}.{os.getpid()}"
+        self._files = open_files(folder, report)
+        self._events = events.EventFile(partial(self._files.append, events.FILE_NAME.format(self._attempt)))
+        self._curves = Curves(self._events.scalars, self._mirror_scalars)
+        self._heat_map, self._drawing_times = heat_map.HeatMap(), DrawingTimes(time.monotonic())
+        self._notifier = Notifier(notify, self.location, report)
         self._alert_tables, self._statuses = Thinning(DENSE_ALERT_TABLES), Thinning(DENSE_STATUSES)
         self._tabled_step, self._tabled = -1, list[Alert]()
-        self._verdict: str | None = None
+        self._step: int | None = None
+        self._shown: tuple[str, int] | None = None
         self._tending_due = self._summary_due = -math.inf
-        with self._writing():
-            self._events = EventFile(directory)
-        self._to_events(lambda events: events.layout(layout()))
-        self._write_summary()
-
-    @property
-    def location(self) -> str:
-        return str(self._directory)
-
-    def suspicion(self, notice: Notice, is_new: bool) -> None:
-        if is_new:
+        with self._contained():
+            self._events.layout(layout())
             self._write_summary()
 
     def declare(self, parameters: Iterable[str]) -> None:
-        self._pictures.heat_map.declare(parameters)
+        with self._contained():
+            self._heat_map.declare(parameters)
 
     def resumed(self) -> None:
         """Steps may go back from here."""
-        self._curves.flush()
-        self._curves = Curves(self._write_scalars, self._mirror_scalars)
-        self._tabled_step, self._tabled = -1, []
-        self._write_summary()
+        with self._contained():
+            self._curves.flush()
+            self._curves = Curves(self._events.scalars, self._mirror_scalars)
+            self._tabled_step, self._tabled, self._step = -1, [], None
+            self._write_summary()
 
     def sentinel(self, step: int, values: Mapping[str, float]) -> None:
-        self._curves.sentinel(step, values)
-        self._pictures.reach(step)
-        if (now := time.monotonic()) >= self._tending_due:
-            self._tending_due = now + TENDING_SECONDS
-            if now >= self._summary_due:
+        with self._contained():
+            self._reach(step)
+            self._curves.sentinel(step, values)
+            if (now := time.monotonic()) >= self._tending_due:
+                self._tend(now)
+
+    def suspicion(self, notice: Notice, is_new: bool) -> None:
+        with self._contained():
+            step = self._step or 0 if notice.step is None else notice.step
+            if notice.code == "spike":
+                self._curves.spike(step)
+            if is_new:
+                self._curves.count(step, 0, len(self._summarise().suspicions))
                 self._write_summary()
-            with self._attempting("sending a notification"):
-                self._notifier.tend(now)
-            with self._attempting("drawing pictures"):
-                self._pictures.tend(now)
+                if self._statuses.admits():
+                    self._write_status(step)
 
     def alerts(self, step: int, found: Sequence[Alert], kept: Sequence[Alert], leads: Sequence[Alert]) -> None:
         """Of those `found` at this step, `kept` are within the caps, and `leads` are the first of each new cause."""
-        if leads:
-            with self._attempting("sending a notification"):
+        with self._contained():
+            if leads:
                 self._notifier.announce(leads, time.monotonic())
-            if self._verdict != "alerts":
-                self._write_summary()  # first, so that it counts an alert whose line `kill -9` tears
-        if kept:
-            with self._writing():
-                alert_log.append(self._directory, kept)
-            if self._alert_tables.admits():
-                self._write_alert_table(step, found)
+                if not self._shown or self._shown[0] != "alerts":
+                    self._write_summary()  # first, so that it counts an alert whose line `kill -9` tears
+            if kept:
+                self._files.append(alert_log.FILE_NAME, alert_log.encode(kept))
+                if self._alert_tables.admits():
+                    self._write_alert_table(step, found)
 
     def plot(
         self,
@@ -103,107 +106,104 @@ class RunLog:
         leads: Sequence[Alert],
         totals: Mapping[str, float] | None,
     ) -> None:
-        """`totals` is None if this was no check, and the sentinel's alerts are all there is."""
-        levels: dict[str, float] = {}
-        alerted = dict.fromkeys(alert.parameter for alert in alerts)
-        comparisons = []
-        for verdict in verdicts:
-            name = verdict.parameter
-            if verdict.kind and name not in alerted:  # ignored or deliberate: the curves of such a run stay calm
-                levels[name] = heat_map.EXCUSED
-            elif not verdict.blind:
-                comparisons.append(comparison := Comparison.of(verdict))
-                levels[name] = max(levels.get(name, 0.0), min(comparison.excess, 1.0))
-        for alert in alerts:
-            level = heat_map.NONFINITE if alert.kind == "nonfinite" else heat_map.WRONG
-            levels[alert.parameter] = max(levels.get(alert.parameter, 0.0), level)
-        if totals is not None:
-            self._curves.check(step, comparisons, alerted, totals)
-        self.declare(verdict.parameter for verdict in verdicts)
-        self._pictures.mark(step, levels)
-        for lead in leads:
-            self._pictures.show_soon(step, _sampled_fault(lead, alerts, verdicts))
-        if (leads or self._summarise().verdict != self._verdict) and self._statuses.admits():
-            self._write_summary()
-            self._write_status(step)
+        """Without verdicts and totals this was no check, and the sentinel's alerts are all there is."""
+        if not (verdicts or alerts or totals):
+            return
+        with self._contained():
+            self._reach(step)
+            current = self._summarise()
+            if verdicts or totals:
+                self._curves.check(step, verdicts, alerts, totals or {})
+            self._curves.count(step, len(alerts), len(current.suspicions))
+            self._heat_map.declare(verdict.parameter for verdict in verdicts)
+            self._heat_map.mark(step, heat_map.levels(verdicts, alerts))
+            for lead in leads:
+                if self._drawing_times.hurry() and (fault := _sampled_fault(lead, alerts, verdicts)):
+                    self._draw(step, events.scatter_tag(fault.parameter), partial(drawing.scatter, fault, step))
+            if (leads or _standing(current) != self._shown) and self._statuses.admits():
+                self._write_summary()
+                self._write_status(step)
 
     def finish_pictures(self) -> None:
-        self._pictures.close()
+        with self._contained():
+            self._write_heat_map()
 
     def close(self) -> None:
         try:
-            self._curves.flush()
-            final = self._summarise()
-            if final.last_step is not None:
-                self._write_scalars(final.last_step, {"overhead": final.overhead})
-            self._write_summary()
-            with self._attempting("sending a notification"):
+            with self._contained():
+                self._curves.flush()
+                final = self._summarise()
+                if final.last_step is not None:
+                    self._events.scalars(final.last_step, {"overhead": final.overhead})
+                self._write_summary()
                 self._notifier.close()
-            self._write_summary()  # again, for the notice of a failed delivery
-            self._write_status(final.last_step or 0)
+                self._write_summary()  # again, for the notice of a failed delivery
+                self._write_status(final.last_step or 0)
         finally:
-            self._close_events()
+            self._files.close()
+
+    def _reach(self, step: int) -> None:
+        if self._step is None:
+            self._heat_map.reach(step)
+        self._step = max(step, self._step or 0)
+
+    def _tend(self, now: float) -> None:
+        self._tending_due = now + TENDING_SECONDS
+        if now >= self._summary_due:
+            self._write_summary()
+        self._notifier.tend(now)
+        if self._drawing_times.take_turn(now):
+            self._write_heat_map()
+            self._write_card(self._step or 0)
+            self._drawing_times.drawn(time.monotonic() - now)
 
     def _write_alert_table(self, step: int, alerts: Sequence[Alert]) -> None:
         # As for curves: a second table for a step would replace the first, and one for an earlier step all since.
         if step > self._tabled_step:
             self._tabled_step, self._tabled = step, []
         self._tabled += alerts
-        self._to_events(lambda events: events.html(self._tabled_step, "alerts", tables.alerts(self._tabled)))
+        self._events.html(self._tabled_step, "alerts", tables.alerts(self._tabled))
 
     def _write_status(self, step: int) -> None:
-        current = self._summarise()
-        self._verdict = current.verdict
-        self._to_events(lambda events: events.html(step, "status", tables.status(current, self._kept_alerts)))
+        step, current = max(step, self._step or 0), self._summarise()
+        self._shown = _standing(current)
+        self._events.html(step, "status", tables.status(current, self._kept_alerts))
+        self._write_card(step)
+        self._files.publish()
+
+    def _write_card(self, step: int) -> None:
+        current, causes = self._summarise(), group_by_cause(self._kept_alerts)
+        words = wording.tone(current), wording.headline(current, causes), wording.key_facts(current, causes)
+        self._draw(step, VERDICT, partial(drawing.verdict_card, *words))
+
+    def _write_heat_map(self) -> None:
+        if self._step is not None:
+            self._heat_map.reach(self._step)
+            if grid := self._heat_map.grid():
+                self._files.replace(layer_log.FILE_NAME.format(self._attempt), layer_log.encode(grid))
+                self._draw(self._step, "heat_map", partial(drawing.heat_map, grid))
 
     def _write_summary(self) -> None:
         self._summary_due = time.monotonic() + SUMMARY_SECONDS
-        with self._writing():
-            summary.write(self._directory, self._summarise())
+        self._files.replace(summary.FILE_NAME, summary.encode(self._summarise()))
+        self._files.publish()
 
-    def _write_scalars(self, step: int, values: Mapping[str, float]) -> None:
-        self._to_events(lambda events: events.scalars(step, values))
-
-    def _write_picture(self, step: int, tag: str, picture: Picture) -> None:
-        self._to_events(lambda events: events.picture(step, tag, picture))
+    def _draw(self, step: int, tag: str, draw: Callable[[], events.Picture]) -> None:
+        with contained("drawing a picture", self._report):
+            self._events.picture(step, tag, draw())
 
     def _mirror_scalars(self, step: int, values: Mapping[str, float]) -> None:
         if self._mirror:
-            with self._attempting("passing scalars to the trainer's loggers"):
-                self._mirror(step, tagged(values))
+            with tolerated("passing scalars to the trainer's loggers", "Training and checks go on.", self._report):
+                self._mirror(step, events.tagged(values))
 
-    def _to_events(self, write: Callable[[EventFile], None]) -> None:
-        if self._events:
-            with self._writing():
-                try:
-                    write(self._events)
-                except OSError:
-                    self._close_events()  # nothing after a torn record can be read
-                    raise
+    def _contained(self) -> AbstractContextManager[None]:
+        return contained("writing the logs", self._report)
 
-    def _close_events(self) -> None:
-        events, self._events = self._events, None
-        if events:
-            with suppress(OSError):
-                events.close()
 
-    @contextmanager
-    def _attempting(self, doing: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._notice(f"{doing} failed with {describe_error(error)}. Training and checks go on.", doing)
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            self._notice(
-                f"cannot write to {self._directory} ({describe_error(error)}), so plots and alerts.jsonl are lost. "
-                "Checks go on, and alerts still reach warnings and .alerts. Free some space or change log_dir.",
-                "unwritable",
-            )
+def _standing(current: Summary) -> tuple[str, int]:
+    """When this changes, the status is out of date."""
+    return current.verdict, len(current.doubts)
 
 
 def _sampled_fault(lead: Alert, alerts: Sequence[Alert], verdicts: Sequence[Verdict]) -> Verdict | None:

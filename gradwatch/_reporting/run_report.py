@@ -1,77 +1,83 @@
 """What `gradwatch report` says about the runs in a directory."""
 
+import posixpath
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
-from gradwatch._core.records import list_names
-from gradwatch._reporting import alert_log, summary
+from gradwatch._core.records import Alert, list_names
+from gradwatch._core.summary import Summary, counted
+from gradwatch._reporting import alert_log, summary, wording
+from gradwatch._reporting.folders import Folder
 from gradwatch._reporting.grouping import AlertGroup, group_by_cause
-from gradwatch._reporting.summary import Summary
-from gradwatch._reporting.text import counted, printable, printable_lines
+from gradwatch._reporting.text import printable
 
 
 @dataclass(frozen=True)
 class RunReport:
-    directory: Path
+    folder: Folder
     totals: Summary
+    alerts: list[Alert]
     causes: list[AlertGroup]
     damaged_lines: list[int]
 
     @classmethod
-    def read(cls, directory: Path) -> "RunReport":
-        totals = summary.read(directory)
-        alerts, damaged = alert_log.read(directory)
+    def read(cls, folder: Folder) -> "RunReport":
+        totals = summary.read(folder)
+        alerts, damaged = alert_log.read(folder)
         # The log can be ahead: the run was killed, or started again here without its checkpoint.
         totals = replace(totals, alert_count=max(totals.alert_count, len(alerts)))
-        return cls(directory, totals, group_by_cause(alerts), damaged)
+        return cls(folder, totals, alerts, group_by_cause(alerts), damaged)
+
+    @property
+    def headline(self) -> str:
+        return wording.headline(self.totals, self.causes)
+
+    @property
+    def caveats(self) -> list[str]:
+        numbers = list_names([str(number) for number in self.damaged_lines])
+        damage = [f"Passed over as damaged: line {numbers} of {alert_log.FILE_NAME}."] if numbers else []
+        return wording.caveats(self.totals) + damage
 
     def as_json(self) -> dict[str, Any]:
         return {
-            "directory": str(self.directory),
+            "directory": str(self.folder),
             "verdict": self.totals.verdict,
+            "headline": self.headline,
             **asdict(self.totals),
-            "causes": [asdict(cause) for cause in self.causes],
+            "causes": [{**asdict(cause), "next_step": wording.next_step(cause)} for cause in self.causes],
             "damaged_lines": self.damaged_lines,
         }
 
     def __str__(self) -> str:
         totals = self.totals
-        title = summary.headline(totals.verdict, self.causes[0].first_step if self.causes else None)
-        lines = [f"{self.directory}: {title}", f"  {totals}"]
-        if not totals.finished:
-            lines.append("  The run has not closed: it is still going, or was killed. The totals may lag behind.")
-        if totals.verdict == "unchecked":
-            reason = "The notices say why." if totals.notices else "No check has come to an end."
-            lines.append(f"  No gradient was compared, so this says nothing about their health. {reason}")
-        if self.damaged_lines:
-            numbers = list_names([str(number) for number in self.damaged_lines])
-            lines.append(f"  Passed over as damaged: line {numbers} of {alert_log.FILE_NAME}.")
+        blocks = [[f"{self.folder}: {self.headline}", str(totals), *self.caveats]]
         for number, cause in enumerate(self.causes, 1):
-            lines += ["", f"Cause {number}: {_heading(cause)}", f"  parameters: {list_names(cause.parameters, 5)}"]
-            lines += [f"  {line}" for line in printable_lines(cause.message)]
-        for notice in totals.notices:
-            lines += ["", *printable_lines(f"Notice: {notice}")]
-        return "\n".join(map(printable, lines))
+            heading, parameters = f"Cause {number}: {_heading(cause)}", f"parameters: {list_names(cause.parameters, 5)}"
+            blocks.append([heading, parameters, *cause.message.split("\n"), f"next: {wording.next_step(cause)}"])
+        for each in totals.suspicions:
+            heading = ", ".join(filter(None, [f"Suspicion: {each['code']}", wording.occurrence(each)]))
+            blocks.append([heading, *each["message"].split("\n")])
+        if totals.gaps:
+            blocks.append(["Not covered:", *totals.gaps])
+        blocks += [[line.strip() for line in f"Notice: {notice}".split("\n")] for notice in totals.other_notices]
+        return "\n\n".join("\n  ".join(map(printable, block)) for block in blocks)
 
 
-def find_runs(directory: Path) -> list[Path]:
-    """`directory` is a run's log directory, the `gradwatch` folder in it, or any folder above them."""
-    if not directory.is_dir():
-        raise ValueError(f"{directory} is not a directory")
-    found = sorted(file.parent for file in directory.rglob(f"gradwatch/{summary.FILE_NAME}"))
-    if (directory / summary.FILE_NAME).is_file() and not found:
-        return [directory]
-    if not found:
+def find_runs(folder: Folder) -> list[Folder]:
+    """`folder` is a run's log directory, the `gradwatch` folder in it, or any folder above them."""
+    if not folder.exists():
+        raise ValueError(f"{folder} is not a directory")
+    if found := [folder / posixpath.dirname(file) for file in folder.find(f"gradwatch/{summary.FILE_NAME}")]:
+        return found
+    if folder.read(summary.FILE_NAME) is None:
         raise ValueError(
-            f"{directory} holds no gradwatch run: there is no gradwatch/{summary.FILE_NAME} below it. "
+            f"{folder} holds no gradwatch run: there is no gradwatch/{summary.FILE_NAME} below it. "
             "Give the run's log_dir, or the trainer's TensorBoard directory."
         )
-    return found
+    return [folder]
 
 
 def _heading(cause: AlertGroup) -> str:
-    place = f" in {cause.operation}" if cause.operation else ""
     steps = f"step{'s' * (cause.last_step > cause.first_step)} {cause.steps}"
     ranks = f", on rank {list_names([str(rank) for rank in cause.ranks], 8)}" if cause.ranks != [0] else ""
-    return f"{', '.join(cause.kinds)}{place}, {steps}{ranks}, {counted(cause.alerts, 'alert')} on record"
+    return f"{wording.title(cause)}, {steps}{ranks}, {counted(cause.alerts, 'alert')} on record"

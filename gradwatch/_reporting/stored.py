@@ -1,9 +1,12 @@
-"""Reads a versioned JSON object back into the dataclass that it was written from."""
+"""Writes a dataclass as a versioned JSON object, and reads it back with its types checked."""
 
 import json
+import math
 from dataclasses import fields
 from types import UnionType
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, TypeVar, get_args, get_origin, is_typeddict
+
+FORMAT_VERSION = 1
 
 Record = TypeVar("Record")
 
@@ -12,7 +15,11 @@ class Damaged(ValueError):
     pass
 
 
-def parse(text: bytes, record: type[Record], version: int, source: str) -> Record:
+def encode(record: object, indent: int | None = None) -> bytes:
+    return json.dumps({"version": FORMAT_VERSION, **vars(record)}, allow_nan=False, indent=indent).encode() + b"\n"
+
+
+def parse(text: bytes, record: type[Record], source: str) -> Record:
     """Keys that a later release has added are passed over. Another version is a ValueError."""
     try:
         values = json.loads(text)
@@ -20,22 +27,25 @@ def parse(text: bytes, record: type[Record], version: int, source: str) -> Recor
         raise Damaged(f"{source} is not JSON: {error}") from error
     if not isinstance(values, dict) or "version" not in values:
         raise Damaged(f"{source} has no format version")
-    if values["version"] != version:
+    if values["version"] != FORMAT_VERSION:
         raise ValueError(f"{source} has format version {values['version']}; upgrade gradwatch to read it")
-    # Lists that were added within this version are absent from older files.
-    values = {each.name: [] for each in fields(record) if each.default_factory is list} | values  # type: ignore[arg-type]
-    for name, kind in record.__annotations__.items():
-        if not _fits(values.get(name), kind):
-            raise Damaged(f"{source} has no valid {name!r}")
-    return record(**{name: values.get(name) for name in record.__annotations__})
+    found = {}
+    for field in fields(record):  # type: ignore[arg-type]
+        found[field.name] = values.get(field.name, [] if field.default_factory is list else None)
+        if not _fits(found[field.name], field.type):
+            raise Damaged(f"{source} has no valid {field.name!r}")
+    return record(**found)
 
 
 def _fits(value: object, kind: Any) -> bool:
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is Literal:
         return value in arguments
-    if origin is dict:
-        return isinstance(value, dict)
     if origin is list:
         return isinstance(value, list) and all(_fits(item, arguments[0]) for item in value)
-    return isinstance(value, arguments if origin is UnionType else (int, float) if kind is float else kind)
+    if is_typeddict(kind):
+        keys = kind.__annotations__.items()
+        return isinstance(value, dict) and all(key in value and _fits(value[key], each) for key, each in keys)
+    if kind is float:
+        return isinstance(value, int | float) and math.isfinite(value)
+    return isinstance(value, arguments if origin is UnionType else kind)

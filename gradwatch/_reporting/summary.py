@@ -1,33 +1,27 @@
 """run.json: a run's totals, replaced whole as it goes. docs/formats.md describes it."""
 
-import json
-import os
-from dataclasses import asdict
-from pathlib import Path
+from dataclasses import replace
 
-from gradwatch._core.summary import Summary
+from gradwatch._core.summary import Summary, Suspicion
 from gradwatch._reporting import stored
+from gradwatch._reporting.folders import Folder
 
-FORMAT_VERSION = 1
 FILE_NAME = "run.json"
 
-
-def headline(verdict: str, first_alerted_step: int | None) -> str:
-    if verdict == "alerts":
-        return "Wrong gradients" + ("" if first_alerted_step is None else f", first at step {first_alerted_step}")
-    return "Healthy" if verdict == "healthy" else "Nothing was checked"
+# A file without the key "suspicions" has them among its notices, where these words tell them apart.
+_CODES = {"If that is intended, pass ignore=": "altered_gradient", "This is precision loss": "precision_loss"}
 
 
-def write(directory: Path, summary: Summary) -> None:
-    """By renaming, so that neither a reader nor `kill -9` meets half a file."""
-    draft = directory / f"{FILE_NAME}.{os.getpid()}.tmp"
-    try:
-        draft.write_text(json.dumps({"version": FORMAT_VERSION, **asdict(summary)}, allow_nan=False, indent=1) + "\n")
-        draft.replace(directory / FILE_NAME)
-    finally:
-        draft.unlink(missing_ok=True)
+def encode(summary: Summary) -> bytes:
+    return stored.encode(summary, indent=1)
 
 
-def read(directory: Path) -> Summary:
-    path = directory / FILE_NAME
-    return stored.parse(path.read_bytes(), Summary, FORMAT_VERSION, str(path))
+def read(folder: Folder) -> Summary:
+    summary = stored.parse(folder.read(FILE_NAME) or b"", Summary, str(folder / FILE_NAME))
+    among_notices = [
+        Suspicion(code=code, message=notice, parameters=[], step=None, count=1)
+        for notice in summary.notices
+        for words, code in _CODES.items()
+        if words in notice
+    ]
+    return replace(summary, suspicions=summary.suspicions or among_notices)

@@ -4,9 +4,10 @@ import html
 from collections.abc import Iterable, Sequence
 
 from gradwatch._core.records import Alert, list_names
+from gradwatch._core.summary import Summary, counted, some_of
+from gradwatch._reporting import wording
 from gradwatch._reporting.grouping import AlertGroup, group_by_cause
-from gradwatch._reporting.summary import Summary, headline
-from gradwatch._reporting.text import counted, printable, printable_lines
+from gradwatch._reporting.text import printable, printable_lines
 
 MOST_ROWS = 10
 
@@ -17,9 +18,14 @@ def alerts(found: Iterable[Alert]) -> str:
 
 def status(summary: Summary, found: Iterable[Alert]) -> str:
     groups = group_by_cause(found)
-    title = headline(summary.verdict, groups[0].first_step if groups else None)
-    notices = _table(["Notices"], [[_lines(notice)] for notice in summary.notices])
-    return f"<h3>{title}</h3><p>{summary}</p>{_causes(groups)}{notices}"
+    suspicions = [[_text(s["code"]), wording.occurrence(s), _lines(s["message"])] for s in summary.suspicions]
+    gaps = [[_text(some_of(g["parameters"][:3], g["count"])), _lines(g["reason"])] for g in summary.uncovered]
+    return (
+        f"<h3>{_text(wording.headline(summary, groups))}</h3><p>{_text(str(summary))}</p>{_causes(groups)}"
+        + _table(["Suspicion", "When", "Message"], suspicions)
+        + _table(["Not covered", "Reason and remedy"], gaps)
+        + _table(["Notices"], [[_lines(notice)] for notice in summary.other_notices])
+    )
 
 
 def _causes(groups: Sequence[AlertGroup]) -> str:

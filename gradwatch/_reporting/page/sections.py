@@ -1,0 +1,144 @@
+"""One run's part of the page, in the order of a reader's questions."""
+
+import base64
+from collections.abc import Iterator, Sequence
+
+from gradwatch._core.records import list_names
+from gradwatch._core.summary import Summary, Suspicion, counted, some_of
+from gradwatch._reporting import events, layer_log, wording
+from gradwatch._reporting.grouping import AlertGroup
+from gradwatch._reporting.page import charts, layer_map
+from gradwatch._reporting.page.markup import Content, Markup, tag
+from gradwatch._reporting.run_report import RunReport
+
+OPEN_CAUSES = 5
+NAMED_PARAMETERS = 4
+
+
+def story(run: RunReport) -> Iterator[Markup]:
+    totals, logged = run.totals, events.read(run.folder)
+    yield _verdict(run)
+    causes = [_cause(number, cause, logged) for number, cause in enumerate(run.causes, 1)]
+    yield from _section("causes", "Causes", causes)
+    preface = "Each is often a bug, and sometimes meant."
+    yield from _section("suspicions", "Suspicions", list(map(_suspicion, totals.suspicions)), preface)
+    yield from _section("coverage", "What was covered", list(_coverage(totals, logged)))
+    yield from _section("layers", "Layers and steps", list(_layers(run, logged)))
+    figures = list(charts.figures(logged.curves, run.alerts))
+    yield from _section("curves", "Curves", figures and [tag("div", figures, class_="charts")])
+
+
+def _section(name: str, heading: str, content: Sequence[Content], preface: str | None = None) -> Iterator[Markup]:
+    if content:
+        yield tag("section", tag("h2", heading), preface and tag("p", preface, class_="note"), content, class_=name)
+
+
+def _verdict(run: RunReport) -> Markup:
+    totals = run.totals
+    overhead, _, detail = totals.overhead_text.replace(" (", ", ").rstrip(")").partition(", ")
+    figures = {
+        "Alerts": f"{totals.alert_count:,}",
+        "Suspicions": f"{len(totals.suspicions):,}",
+        "Coverage": totals.coverage_text,
+        "Steps checked": f"{totals.checked_steps:,} of {totals.steps:,}",
+        "Overhead" + f" ({detail})" * bool(detail): overhead,
+    }
+    if totals.overflows:
+        figures["Loss-scale overflows"] = f"{totals.overflows:,}"
+    return tag(
+        "header",
+        tag("p", "gradwatch report of ", tag("code", str(run.folder)), class_="note"),
+        tag("h1", run.headline),
+        [tag("p", line) for line in run.caveats],
+        _facts(figures),
+        class_=wording.tone(totals),
+    )
+
+
+def _cause(number: int, cause: AlertGroup, logged: events.Logged) -> Markup:
+    facts: dict[str, Content] = {
+        "Operator": tag("code", cause.operation) if cause.operation else "not found",
+        "Line": cause.location and tag("code", cause.location),
+        "Module": cause.module and tag("code", cause.module),
+        "Compared with": ", ".join(path for path in cause.paths if path != "sentinel"),
+        "Rank": list_names([str(rank) for rank in cause.ranks], 8) if cause.ranks != [0] else None,
+        "Parameters": _names(cause.parameters, len(cause.parameters)),
+    }
+    command = wording.reproduction(cause)
+    text = [
+        _facts(facts),
+        tag("h4", "Evidence"),
+        tag("ul", [tag("li", line) for line in wording.evidence(cause)]),
+        tag("h4", "Next step"),
+        tag("p", wording.next_step(cause), " To reproduce it:" if command else None),
+        command and tag("pre", command),
+    ]
+    plot = next(filter(None, (logged.pictures.get(events.scatter_tag(name)) for name in cause.parameters)), None)
+    steps = (
+        f"step{'s' * (cause.last_step > cause.first_step)} {cause.steps}, {counted(cause.alerts, 'alert')} on record"
+    )
+    return tag(
+        "details",
+        tag("summary", tag("h3", f"{number}. {wording.title(cause)}"), tag("span", steps, class_="note")),
+        tag("div", tag("div", text), _image(plot, "Training against the reference") if plot else None, class_="cause"),
+        class_="card bad",
+        **({"open": ""} if number <= OPEN_CAUSES else {}),
+    )
+
+
+def _suspicion(suspicion: Suspicion) -> Markup:
+    heading = tag("h3", suspicion["code"]), tag("span", wording.occurrence(suspicion), class_="note")
+    return tag("div", heading, _lines(suspicion["message"]), class_="card doubtful")
+
+
+def _coverage(totals: Summary, logged: events.Logged) -> Iterator[Markup]:
+    paths = [name.removeprefix("excess/") for name in logged.curves if name.startswith("excess/")]
+    yield tag(
+        "p",
+        f"At {totals.checked_steps:,} of {counted(totals.steps, 'step')}, {totals.coverage_text} of the trainable "
+        "parameters had their gradient compared, from the loss on, with an independent reference."
+        if totals.verdict != "unchecked" and totals.checked_steps
+        else "No gradient was compared with an independent reference.",
+        f" The paths were: {', '.join(paths)}." if paths else None,
+    )
+    yield tag("div", tag("div", style=f"width: {totals.coverage:.1%}"), class_="meter")
+    if totals.uncovered:
+        head = tag("tr", tag("th", "Not covered"), tag("th", "Reason and remedy"))
+        rows = [
+            tag("tr", tag("td", _names(gap["parameters"], gap["count"])), tag("td", gap["reason"]))
+            for gap in totals.uncovered
+        ]
+        yield tag("table", tag("thead", head), tag("tbody", rows))
+    if totals.other_notices:
+        yield tag("h3", "Notices")
+        yield tag("ul", [tag("li", _lines(notice)) for notice in totals.other_notices])
+
+
+def _layers(run: RunReport, logged: events.Logged) -> Iterator[Markup]:
+    attempts = layer_log.read(run.folder)
+    if not attempts and "heat_map" in logged.pictures:  # a folder from before there were layer files
+        yield _image(logged.pictures["heat_map"], "The worst finding in each layer, by step")
+    elif grid := layer_map.combined(attempts, run.alerts):
+        if not attempts:
+            yield tag("p", "This folder holds no map, so only the alerts on record are shown.", class_="note")
+        yield from layer_map.figures(grid)
+
+
+def _names(names: list[str], count: int) -> Markup:
+    """`names` may be only the first few of `count`."""
+    if len(names) <= NAMED_PARAMETERS:
+        return tag("code", some_of(names, count))
+    first = tag("summary", tag("code", some_of(names[:2], count)))
+    return tag("details", first, tag("pre", "\n".join([*names, *["…"] * (count > len(names))])), class_="names")
+
+
+def _facts(facts: dict[str, Content] | dict[str, str]) -> Markup:
+    return tag("dl", [tag("div", tag("dt", name), tag("dd", value)) for name, value in facts.items() if value])
+
+
+def _lines(text: str) -> Markup:
+    return tag("p", "\n".join(line.strip() for line in text.split("\n")), class_="lines")
+
+
+def _image(png: bytes, description: str) -> Markup:
+    return tag("img", src=f"data:image/png;base64,{base64.b64encode(png).decode()}", alt=description)

@@ -1,0 +1,102 @@
+"""The sentences that the dashboard, the report and the page share."""
+
+from collections.abc import Sequence
+
+from gradwatch._core.records import list_names
+from gradwatch._core.summary import Summary, Suspicion, counted
+from gradwatch._reporting.bundles import REPRODUCE
+from gradwatch._reporting.grouping import AlertGroup
+
+_BY_PATH = {
+    "update": (
+        "The gradient is not at fault: the optimizer's step is. Try it without fused= and foreach=, on contiguous "
+        "parameters, and check any state that was loaded from a checkpoint."
+    ),
+    "reduction": (
+        "Check that every rank calls the wrapped model, and not its .module, and that the last backward of a step is "
+        "outside no_sync()."
+    ),
+    "accumulation": "Compare how the micro-batches are scaled and summed with one large batch.",
+    "reference": "The two loss functions have different gradients. Check each one's terms, detach() calls and masks.",
+}
+
+
+def tone(summary: Summary) -> str:
+    return (
+        "bad" if summary.alert_count else "good" if summary.verdict == "healthy" and not summary.doubts else "doubtful"
+    )
+
+
+def headline(summary: Summary, causes: Sequence[AlertGroup]) -> str:
+    doubts = " and ".join(summary.doubts)
+    if summary.verdict == "alerts":
+        wrong = "updates" if causes and all(cause.paths == ["update"] for cause in causes) else "gradients"
+        return f"Wrong {wrong}" + (f", first at step {causes[0].first_step}" if causes else "")
+    if summary.verdict == "unchecked":
+        return "Nothing was checked" + (f"; {doubts}" if doubts else "")
+    return f"No alert, but {doubts}" if doubts else "Healthy"
+
+
+def key_facts(summary: Summary, causes: Sequence[AlertGroup]) -> list[str]:
+    """For a place with room for only a few lines."""
+    facts = [f"{summary.checked_steps:,} of {summary.steps:,} steps checked, coverage {summary.coverage_text}"]
+    if causes:
+        first = causes[0]
+        more = f" (the first of {len(causes)} causes)" if len(causes) > 1 else ""
+        place = [first.location.rpartition("/")[2]] if first.location else []
+        facts = [", ".join([title(first), *place]) + more, list_names(first.parameters, 1), *facts, *summary.doubts]
+    return facts
+
+
+def caveats(summary: Summary) -> list[str]:
+    lines = []
+    if not summary.finished:
+        lines.append("The run has not closed: it is still going, or was killed. The totals may lag behind.")
+    if summary.verdict == "unchecked":
+        reason = "The reasons follow." if summary.notices or summary.uncovered else "No check has come to an end."
+        lines.append(f"No gradient was compared, so this says nothing about their health. {reason}")
+    return lines
+
+
+def title(cause: AlertGroup) -> str:
+    place = cause.operation or ("the optimizer's update" if cause.paths == ["update"] else None)
+    return ", ".join(cause.kinds) + (f" in {place}" if place else "")
+
+
+def evidence(cause: AlertGroup) -> list[str]:
+    return [line.strip() for line in cause.message.split("\n") if not line.strip().startswith(REPRODUCE)]
+
+
+def reproduction(cause: AlertGroup) -> str | None:
+    last = cause.message.rpartition("\n")[2].strip()
+    return last.removeprefix(REPRODUCE) if last.startswith(REPRODUCE) else None
+
+
+def next_step(cause: AlertGroup) -> str:
+    if cause.persistent is False:
+        return (
+            f"A repeat did not show it. Run the job on other hardware than that of rank {cause.ranks[0]}; if it comes "
+            "back, look for a race or uninitialised memory."
+        )
+    if cause.paths[0] in _BY_PATH and (not cause.operation or cause.paths[0] == "update"):
+        return _BY_PATH[cause.paths[0]]
+    if cause.kinds == ["nonfinite"]:
+        where = f"the inputs of {cause.operation}" if cause.operation else f"the batch of step {cause.first_step}"
+        return (
+            f"Look at {where} for a NaN, an overflow, or a zero under a division, log or root. Meanwhile, "
+            'on_alert={"nonfinite": "skip"} drops such updates.'
+        )
+    if cause.operation:
+        return (
+            f"If {cause.operation} is your own, correct its backward. Otherwise compute it another way, or in another "
+            "version of its library, and tell its maintainers."
+        )
+    return (
+        f"No operator was singled out. Start with what uses the output of {cause.module or cause.parameters[0]}, and "
+        'run gradwatch.check(..., paths="all") on one batch.'
+    )
+
+
+def occurrence(suspicion: Suspicion) -> str:
+    when = [] if suspicion["step"] is None else [f"{'first ' * (suspicion['count'] > 1)}at step {suspicion['step']}"]
+    return ", ".join([counted(suspicion["count"], "time")] * (suspicion["count"] > 1) + when)
