@@ -3,6 +3,7 @@
 import functools
 import inspect
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ClassMethodDescriptorType
@@ -13,7 +14,8 @@ Wrapper = Callable[..., Any]
 
 _ABSENT = object()
 _lock = threading.RLock()
-_patches: dict[tuple[int, str], "_Patch"] = {}
+# Weak, since a patch holds its owner: the installed function keeps it alive for as long as the owner lives.
+_patches: "weakref.WeakValueDictionary[tuple[int, str], _Patch]" = weakref.WeakValueDictionary()
 
 
 def patch(owner: object, name: str, wrapper: Wrapper, decorate: Wrapper | None = None) -> Callable[[], None]:
@@ -24,9 +26,7 @@ def patch(owner: object, name: str, wrapper: Wrapper, decorate: Wrapper | None =
     """
     key, added = (id(owner), name), [wrapper]
     with _lock:
-        if key not in _patches:
-            _patches[key] = _Patch(owner, name, decorate)
-        installed = _patches[key]
+        installed = _patches[key] = _patches.get(key) or _Patch(owner, name, decorate)
         installed.set_wrappers([*installed.wrappers, wrapper])
 
     def undo() -> None:
