@@ -42,6 +42,8 @@ def contain(error: Exception, doing: str, report: Callable[[Notice], object]) ->
         )
         notice = Notice(text, "internal_error", key=doing)
     traceback.clear_frames(error.__traceback__)  # they hold the failed work's tensors
+    for frame, _line in traceback.walk_tb(error.__traceback__):
+        _ = frame.f_locals  # before Python 3.13, this empties the copy that `is_interruption` left on the frame
     report(notice)
 
 
