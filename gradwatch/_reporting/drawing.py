@@ -65,19 +65,24 @@ class _Sheet:
         return Picture(png.getvalue(), *self.image.size)
 
 
-def verdict_card(tone: str, title: str, facts: Sequence[str]) -> Picture:
+def verdict_card(tone: str, title: str, facts: Sequence[str], grid: Grid | None) -> Picture:
     """In large letters, since TensorBoard shrinks it to the width of a chart."""
-    sheet = _Sheet(560, 380)
-    lines = _wrapped(title, 30)[:3]
-    top = 30 + 38 * len(lines)
+    sheet = _Sheet(560, 450)
+    lines = _wrapped(title, 32)[:3]
+    top = 28 + 40 * len(lines)
     sheet.pen.rectangle((0, 0, 560, top), TONES[tone])
     for number, line in enumerate(lines):
-        sheet.text(20, 34 + 38 * number, line, size=30, colour="white")
-    for number, line in enumerate([line for fact in facts for line in _wrapped(fact, 22)][: (290 - top) // 30]):
-        sheet.text(20, top + 28 + 30 * number, line, size=22)
-    sheet.pen.rectangle((0, 304, 560, 380), "#f0f2f5")
-    sheet.text(20, 328, "Next: the Custom Scalars and Text tabs, or", size=21)
-    sheet.text(20, 356, "gradwatch report LOG_DIR --html run.html", size=21)
+        sheet.text(20, 34 + 40 * number, line, size=32, colour="white")
+    for number, line in enumerate([line for fact in facts for line in _wrapped(fact, 24)][: (280 - top) // 32]):
+        sheet.text(20, top + 28 + 32 * number, line, size=24)
+    if grid:  # unlike a curve, it shows a lone alert whatever the smoothing
+        columns = grid.cells.shape[1]
+        sheet.cells(20, 298, grid.cells.max(axis=0, keepdims=True), 520 // columns, 34)
+        sheet.text(20, 350, f"step {grid.first_step:,}", size=21)
+        sheet.text(20 + 520 // columns * columns, 350, f"{grid.first_step + grid.steps - 1:,}", "rm", size=21)
+    sheet.pen.rectangle((0, 372, 560, 450), "#f0f2f5")
+    sheet.text(20, 396, "Next: the Custom Scalars and Text tabs, or", size=24)
+    sheet.text(20, 427, "gradwatch report LOG_DIR --html run.html", size=24)
     return sheet.picture()
 
 

@@ -12,7 +12,8 @@ _CHARTS = {
     },
     "Is anything else suspect?": {
         "Suspicions so far: the Text tab names them": [SUSPICIONS],
-        "Gradient norm, with its spikes": ["grad_norm", "spike"],
+        "Gradient norm": ["grad_norm"],
+        "Spikes: a point for each, at its norm": ["spike"],
         "Size of the update over that of the weights": ["update_ratio"],
     },
     "How far off is the worst parameter?": {

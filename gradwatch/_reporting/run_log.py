@@ -166,15 +166,16 @@ class RunLog:
 
     def _write_status(self, step: int) -> None:
         step, current = max(step, self._step or 0), self._summarise()
-        self._shown = _standing(current)
         self._events.html(step, "status", tables.status(current, self._kept_alerts))
-        self._write_card(step)
+        if current.finished or _standing(current) != self._shown:  # lesser news waits for the next heat map
+            self._write_card(step)
+        self._shown = _standing(current)
         self._files.publish()
 
     def _write_card(self, step: int) -> None:
         current, causes = self._summarise(), group_by_cause(self._kept_alerts)
         words = wording.tone(current), wording.headline(current, causes), wording.key_facts(current, causes)
-        self._draw(step, VERDICT, partial(drawing.verdict_card, *words))
+        self._draw(step, VERDICT, partial(drawing.verdict_card, *words, self._heat_map.grid()))
 
     def _write_heat_map(self) -> None:
         if self._step is not None:

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from gradwatch._numerics.gap import Gap
-from gradwatch._numerics.verdict import FLOAT32_UNIT, REMEMBERED_CHECKS, Explained, judge
+from gradwatch._numerics.tolerances import FLOAT32_UNIT
+from gradwatch._numerics.verdict import REMEMBERED_CHECKS, Explained, judge
 
 
 @dataclass
@@ -18,6 +19,9 @@ class Simulated:
     one_off: float = 1.0
     unit: float = FLOAT32_UNIT
     path: str = "float64"
+    in_float32: dict | None = None
+    """The options of the same trial, widened."""
+    blur: float = 0.0
     rolls: list = field(default_factory=list)
 
     def __post_init__(self):
@@ -36,10 +40,10 @@ class Simulated:
         return self._draw(), self.reference
 
     def widened(self):
-        return None
+        return None if self.in_float32 is None else Simulated(self.truth, self.random, **self.in_float32)
 
     def blurred(self):
-        return None
+        return {"w": self.truth * (1 + self.blur)} if self.blur else None
 
 
 def verdict_on(seed=0, size=50, explained=None, **options):
@@ -53,7 +57,7 @@ def verdict_on(seed=0, size=50, explained=None, **options):
 def test_noise_of_any_size_is_no_fault(size, noise):
     for seed in range(300):
         verdict, _ = verdict_on(seed, size, noise=noise)
-        assert verdict.kind is None and verdict.comparison.excess <= 1
+        assert verdict.kind is None and verdict.excess <= 1
 
 
 @pytest.mark.parametrize(
@@ -69,7 +73,7 @@ def test_noise_of_any_size_is_no_fault(size, noise):
 def test_a_fault_is_named_whatever_the_gradients_size(kind, fault):
     for seed in range(30):
         verdict, _ = verdict_on(seed, fault=fault, noise=1e-8)
-        assert (verdict.kind, verdict.persistent) == (kind, True) and verdict.comparison.excess > 1
+        assert (verdict.kind, verdict.persistent) == (kind, True) and verdict.excess > 1
 
 
 def test_a_fault_that_a_repeat_does_not_show_is_transient():

@@ -2,19 +2,17 @@
 
 import io
 import math
+from pathlib import Path
 
 import numpy as np
+from core.staged import NAMES, check, sentinel
 from PIL import Image, ImageColor
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from gradwatch._core.outcome import Coverage, Outcome
-from gradwatch._reporting import open_monitor
-from gradwatch._numerics.gap import Gap
 from gradwatch._core.options import Options
-from gradwatch._core.records import Alert
-from gradwatch._numerics.verdict import Verdict
+from gradwatch._reporting import open_monitor
 
-NAMES = ("stem.weight", "stem.bias", "body.weight", "head.weight")
+OLD = Path(__file__).parents[1] / "fixtures" / "v1"
 AWKWARD_NAMES = (
     "**bold** _it_ `code` [link](x) | cell",
     "<img src=x><h1>big</h1></td></table>&amp;",
@@ -26,37 +24,6 @@ AWKWARD_NAMES = (
 
 def monitor_in(directory, rank=None, mirror=None, **options):
     return open_monitor(Options(log_dir=directory, **options), rank, mirror=mirror)
-
-
-def right(name, error=1e-6, path="float64"):
-    return Verdict(name, path, Gap(1.0, 1.0, error), math.nan, 0.01)
-
-
-def flipped(name, sample=([-1.0, 2.0, -3.0], [1.0, -2.0, 3.0])):
-    return Verdict(name, "float64", Gap(1.0, 1.0, 2.0), 1e-6, 0.01, "sign_flip", True, sample=sample)
-
-
-def alert(step, name, kind="sign_flip", operation="mul", rank=0):
-    path = "sentinel" if kind == "nonfinite" else "float64"
-    return Alert(kind, step, name, path, f"step {step}: {name} is wrong\n  in {operation}", operation, rank=rank)
-
-
-def findings(step, names=NAMES, wrong=(), operation="mul", rank=0):
-    verdicts = [flipped(name) if name in wrong else right(name) for name in names]
-    alerts = [alert(step, name, operation=operation, rank=rank) for name in wrong]
-    return Outcome(step, Coverage(len(names), []), verdicts, alerts)
-
-
-def sentinel(monitor, step, nan_in=()):
-    monitor.schedule.due(step)
-    monitor.record_norm(step, math.nan if nan_in else 1.0 + step, len(nan_in))
-    if nan_in:
-        monitor.settle([Outcome(step, alerts=[alert(step, name, "nonfinite", None) for name in nan_in])])
-
-
-def check(monitor, step, *args, **kwargs):
-    sentinel(monitor, step)
-    return monitor.settle([findings(step, *args, **kwargs)])
 
 
 def run(directory, steps=6, wrong_from=math.inf, names=NAMES, **options):

@@ -2,21 +2,24 @@
 
 import math
 import re
+import signal
 from dataclasses import replace
 from html.parser import HTMLParser
 
 import logs
 import pytest
-from staged_runs import AWKWARD_NAMES, NAMES, check, findings, flipped, monitor_in, right, run, sentinel
+from core.staged import NAMES, NO_FLOAT64, check, flipped, outcome, right, sentinel, spike
+from staged_runs import AWKWARD_NAMES, monitor_in, run
 from tensorboard import plugin_util
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 
-from gradwatch.examination import Findings
+from gradwatch._core.checks import unmeasured
+from gradwatch._core.outcome import Coverage, Outcome
+from gradwatch._core.records import Alert
+from gradwatch._reporting import tables
 from gradwatch._reporting.layout import layout
 from gradwatch._reporting.text import printable_lines
 from gradwatch._reporting.thinning import ThinnedCurve
-
-pytestmark = pytest.mark.usefixtures("no_pictures")
 
 
 class Page(HTMLParser):
@@ -35,7 +38,10 @@ class Page(HTMLParser):
 
 
 def test_the_layout_puts_excess_first_and_shows_every_total(tmp_path):
-    run(tmp_path)
+    monitor = monitor_in(tmp_path)
+    check(monitor, 0)
+    monitor.settle([Outcome(0, notices=[spike(0)], scalars={"update_ratio": 1e-3})])
+    monitor.close()
     tags = {tag for tag in logs.scalars(tmp_path) if "parameter_error" not in tag}
     charts = [
         {tag for tag in tags for pattern in chart.multiline.tag if re.match(pattern, tag)}
@@ -49,7 +55,7 @@ def test_the_layout_puts_excess_first_and_shows_every_total(tmp_path):
 def test_curves_follow_the_worst_parameter_of_any_rank(tmp_path):
     monitor = monitor_in(tmp_path, rank=0)
     check(monitor, 0)
-    monitor.settle([findings(1), findings(1, wrong=["body.weight"], rank=1), findings(1, rank=2)])
+    monitor.settle([outcome(1), outcome(1, wrong=["body.weight"], rank=1), outcome(1, rank=2)])
     monitor.close()
     curves = logs.scalars(tmp_path)
     assert curves["gradwatch/excess/float64"] == pytest.approx({0: 1e-4, 1: 200})
@@ -62,7 +68,7 @@ def test_a_second_or_late_check_does_not_replace_a_fault(tmp_path):
     sentinel(monitor, 5, nan_in=["head.weight"])
     check(monitor, 5, wrong=["stem.bias"])
     check(monitor, 5)
-    monitor.settle([findings(3, wrong=["body.weight"], operation="add")])
+    monitor.settle([outcome(3, wrong=["body.weight"], operation="add")])
     monitor.close()
     curves = logs.scalars(tmp_path)
     assert curves["gradwatch/excess/float64"] == {5: 200} and curves["gradwatch/nonfinite"] == {5: 1}
@@ -73,7 +79,7 @@ def test_a_second_or_late_check_does_not_replace_a_fault(tmp_path):
 def test_a_difference_that_raised_no_alert_leaves_the_curves_calm(tmp_path):
     monitor = monitor_in(tmp_path)
     blind = replace(right("noisy.bias", 5.0), allowance=15.0)
-    monitor.settle([Findings(0, 1.0, [flipped("reversed.weight"), blind, right("head.weight")], [], {})])
+    monitor.settle([Outcome(0, Coverage(1, []), [flipped("reversed.weight"), blind, right("head.weight")], [])])
     monitor.close()
     assert logs.scalars(tmp_path)["gradwatch/relative_error/float64"] == pytest.approx({0: 1e-6})
 
@@ -141,7 +147,7 @@ def test_the_mirror_gets_checks_only_with_the_latest_reading(tmp_path):
 def test_a_failing_mirror_is_one_notice_and_costs_nothing_else(tmp_path):
     monitor = run(tmp_path, wrong_from=4, mirror=lambda step, values: 1 / 0)
     (notice,) = monitor.notices
-    assert "ZeroDivisionError" in notice and len(logs.alert_lines(tmp_path)) == 2
+    assert "ZeroDivisionError" in notice and notice.code == "unchecked" and len(logs.alert_lines(tmp_path)) == 2
     assert set(logs.scalars(tmp_path)["gradwatch/coverage"]) == {0, 2, 4}
 
 
@@ -150,10 +156,96 @@ def test_an_unwritable_directory_is_one_notice_and_the_mirror_goes_on(tmp_path):
     steps = []
     monitor = run(tmp_path / "file", wrong_from=4, mirror=lambda step, values: steps.append(step))
     (notice,) = monitor.notices
-    assert "cannot write" in notice and steps == [0, 2, 4] and len(monitor.alerts) == 2
+    assert "writing to" in notice and notice.code == "unchecked" and steps == [0, 2, 4] and len(monitor.alerts) == 2
 
 
 def test_other_ranks_keep_alerts_and_write_nothing(tmp_path, capsys):
     steps = []
     monitor = run(tmp_path, wrong_from=4, rank=1, mirror=lambda step, values: steps.append(step))
     assert len(monitor.alerts) == 2 and not steps and not list(tmp_path.iterdir()) and not capsys.readouterr().err
+
+
+def test_the_update_joins_its_steps_check_or_stands_alone(tmp_path):
+    monitor = monitor_in(tmp_path)
+    check(monitor, 0)
+    monitor.settle([Outcome(0, None, [right("head.weight", 1e-3, "update")], scalars={"update_ratio": 0.25})])
+    sentinel(monitor, 1)
+    wrong = Alert("sign_flip", 1, "head.weight", "update", "moved the wrong way")
+    monitor.settle([Outcome(1, None, [flipped("head.weight", path="update")], [wrong])])
+    monitor.close()
+    curves = logs.scalars(tmp_path)
+    assert curves["gradwatch/relative_error/update"] == pytest.approx({0: 1e-3, 1: 2})
+    assert curves["gradwatch/update_ratio"] == {0: 0.25} and curves["gradwatch/coverage"] == {0: 1}
+    assert curves["gradwatch/parameter_error/head.weight"] == pytest.approx({0: 1e-6})
+    assert Page(logs.texts(tmp_path, "gradwatch/status")[1]).text.startswith("Wrong updates, first at step 1")
+
+
+def test_a_fault_without_a_measured_error_lies_above_the_threshold(tmp_path):
+    monitor = monitor_in(tmp_path)
+    verdicts = [right("stem.bias", path="reduction"), *unmeasured(["head.weight"], "diverged", "reduction")]
+    monitor.settle([Outcome(0, None, verdicts, [Alert("diverged", 0, "head.weight", "reduction", "differs")])])
+    monitor.close()
+    assert logs.scalars(tmp_path)["gradwatch/excess/reduction"][0] > 1
+
+
+@pytest.mark.parametrize("delay", [-1, 0, 1], ids=["before its norm", "at once", "a step late"])
+def test_each_spike_is_marked_at_its_own_step_and_norm(tmp_path, delay):
+    monitor = monitor_in(tmp_path)
+    for step in range(10):
+        sentinel(monitor, step)
+        if step - delay in (3, 7):
+            monitor.notice(spike(step - delay))
+    monitor.close()
+    assert logs.scalars(tmp_path)["gradwatch/spike"] == {3: 4, 7: 8}
+
+
+def test_the_first_cards_count_alerts_and_suspicions(tmp_path):
+    monitor = monitor_in(tmp_path)
+    check(monitor, 0)
+    check(monitor, 1, wrong=NAMES[:2])
+    sentinel(monitor, 1, nan_in=NAMES[2:3])
+    monitor.notice(spike(2))
+    check(monitor, 3)
+    monitor.close()
+    curves = logs.scalars(tmp_path)
+    assert sorted(curves)[:2] == ["gradwatch/1_alerts", "gradwatch/2_suspicions"]
+    assert curves["gradwatch/1_alerts"] == {0: 0, 1: 3, 2: 0, 3: 0}
+    assert curves["gradwatch/2_suspicions"] == {0: 0, 1: 0, 2: 1, 3: 1}
+
+
+def test_a_suspicion_and_a_gap_reach_the_status_while_the_run_goes_on(tmp_path):
+    monitor = monitor_in(tmp_path)
+    names = [f"layer{number}.weight" for number in range(20)]
+    check(monitor, 0, names, uncovered=names[:1])
+    monitor.notice(spike(1))
+    text = Page(logs.texts(tmp_path, "gradwatch/status")[1]).text
+    monitor.close()
+    assert text.startswith("No alert, but 1 suspicion (spike)") and "Healthy" not in text
+    assert all(words in text for words in ("the norm jumps", "layer0.weight", NO_FLOAT64))
+
+
+def test_gradwatchs_own_bug_is_said_as_its_own_or_raised(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "alerts", lambda found: 1 / 0)
+    monitor = monitor_in(tmp_path)
+    with pytest.raises(ZeroDivisionError):
+        check(monitor, 0, wrong=NAMES[:1])
+    monkeypatch.delenv("GRADWATCH_DEBUG")
+    check(monitor, 1, wrong=NAMES[:1])
+    monitor.close()
+    assert [notice.code for notice in monitor.notices] == ["internal_error"]
+    assert logs.scalars(tmp_path)["gradwatch/excess/float64"][1] == 200
+
+
+def test_a_signal_handlers_error_gets_through_a_logger(tmp_path):
+    def handler(number, frame):
+        raise TimeoutError("the job's time is up")
+
+    monitor = monitor_in(tmp_path, mirror=lambda step, values: signal.raise_signal(signal.SIGTERM))
+    before = signal.signal(signal.SIGTERM, handler)
+    try:
+        with pytest.raises(TimeoutError, match="time is up"):
+            check(monitor, 0)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    monitor.close()
+    assert not monitor.notices

@@ -1,32 +1,10 @@
-"""A real training run, as its user sees it in TensorBoard."""
+"""A run as its user sees it in TensorBoard."""
 
 import pytest
 from browsing import chromium, find, tensorboard, wait_for
-
-import gradwatch
-
-torch = pytest.importorskip("torch")
+from staged_runs import run
 
 LAYER = '/**b** `c` [d](e) | <img src="x"><h1>f</h1> $\\g{$'
-
-
-def train(directory):
-    from torch_cases import Faulty
-
-    class Model(torch.nn.ModuleDict):
-        def forward(self, x, factor):
-            return self["head"](Faulty.apply(self[LAYER](x), lambda gradient: gradient * factor).tanh())
-
-    torch.manual_seed(0)
-    model = Model({LAYER: torch.nn.Linear(4, 8), "head": torch.nn.Linear(8, 1)})
-    optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    with gradwatch.watch(model, optimizer, log_dir=directory, every_n_steps=2) as watch:
-        for step in range(6):
-            optimizer.zero_grad()
-            batch = torch.randn(16, 4), -1 if step >= 3 else 1
-            watch.forward(lambda model, batch: model(*batch).square().mean(), batch).backward()
-            optimizer.step()
-    assert not watch.notices
 
 
 @pytest.fixture(scope="module")
@@ -34,9 +12,7 @@ def dashboard(tmp_path_factory):
     """Opens a tab by name."""
     root = tmp_path_factory.mktemp("dashboard")
     with chromium() as page:
-        train(root / "run")
-        assert [path.name for path in root.glob("*/*")] == ["gradwatch"]
-        assert [path.name for path in root.glob("run/gradwatch/*") if path.is_dir()] == ["step_4"]
+        run(root / "run", wrong_from=4, names=[f"{LAYER}.weight", f"{LAYER}.bias", "head.weight"])
         with tensorboard(root) as address:
 
             def open_tab(name):
@@ -44,6 +20,13 @@ def dashboard(tmp_path_factory):
                 return page
 
             yield open_tab
+
+
+def test_the_opening_screen_starts_with_the_verdict_and_the_alerts(dashboard):
+    page = dashboard("")
+    wait_for(page, lambda: find(page, "image-card img") and len(find(page, "card-view .tag")) >= 3)
+    titles = [each.get_attribute("title") or "".join(each.text.split()) for each in find(page, "card-view .tag")[:3]]
+    assert titles == ["gradwatch/0_verdict", "gradwatch/1_alerts", "gradwatch/2_suspicions"]
 
 
 def test_the_first_chart_is_excess_against_its_threshold(dashboard):
@@ -63,13 +46,13 @@ def test_alerts_are_a_table_and_a_name_is_text(dashboard):
     wait_for(page, lambda: "Wrong gradients, first at step 4" in [each.text for each in find(page, "#markdown h3")])
     cells = [cell.text for cell in find(page, "#markdown td")]
     assert cells[:3] == ["4", "sign_flip", f"{LAYER}.weight, {LAYER}.bias"]
-    assert cells[5].startswith(f"step 4: {LAYER}.weight has the wrong sign")
+    assert cells[5].startswith(f"step 4: {LAYER}.weight is wrong")
     assert not find(page, "#markdown :is(img, h1, a, strong, code)")
 
 
-def test_both_pictures_load_under_their_tags(dashboard):
+def test_the_pictures_load_under_their_tags(dashboard):
     page = dashboard("images")
-    wait_for(page, lambda: sum(image.get_property("naturalWidth") > 500 for image in find(page, "img")) == 2)
+    wait_for(page, lambda: sum(image.get_property("naturalWidth") > 500 for image in find(page, "img")) == 3)
     titles = [card.text.splitlines()[0] for card in find(page, "tf-image-loader")]
     tagged = LAYER.replace('"', "_").replace("\\", "_")
-    assert titles == ["gradwatch/heat_map", f"gradwatch/scatter/{tagged}.weight"]
+    assert titles == ["gradwatch/0_verdict", "gradwatch/heat_map", f"gradwatch/scatter/{tagged}.weight"]

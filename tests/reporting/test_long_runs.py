@@ -5,12 +5,11 @@ import math
 import sys
 
 import logs
-import pytest
-from staged_runs import check, monitor_in, sentinel, size_on_disk
+from core.staged import check, sentinel
+from staged_runs import monitor_in, size_on_disk
 
 from gradwatch._core.policy import MOST_ALERTS
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
 NAMES = [f"blocks.{number // 4}.linear{number % 4}.weight" for number in range(10_000)]
 
 
@@ -49,7 +48,7 @@ def test_a_fault_at_every_step_of_a_rotation_through_ten_thousand_parameters(tmp
 
     size, added, objects = growth(tmp_path, monitor, take_step, 24_000)
     assert size < 6e6 and added < size / 8 and objects < 1000
-    assert len(monitor.alerts) == MOST_ALERTS and "24000 alerts" in monitor.summary()
+    assert len(monitor.alerts) == MOST_ALERTS and "24000 alerts" in str(monitor.summary())
 
 
 def test_a_nan_that_fills_the_log_does_not_hide_a_later_cause(tmp_path):

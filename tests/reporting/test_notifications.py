@@ -11,15 +11,15 @@ import traceback
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from staged_runs import alert, check, monitor_in, run
+from core.staged import alert, check
+from staged_runs import monitor_in, run
 
 from gradwatch import GradientError
-from gradwatch._core.monitor import Monitor
+from gradwatch._api import parse_options
 from gradwatch._core.options import Options
-from gradwatch._reporting import notifications
+from gradwatch._reporting import notifications, open_monitor
 from gradwatch._reporting.notifications import QUIET_SECONDS, Notifier
 
-pytestmark = pytest.mark.usefixtures("no_pictures")
 SECRET = "s3cr3t-t0ken"
 
 
@@ -64,7 +64,7 @@ def test_one_cause_is_one_message_to_each_url(tmp_path, server, monkeypatch):
 
 def test_a_healthy_run_and_other_ranks_send_nothing_and_a_raise_sends(tmp_path, server):
     options = pickle.loads(pickle.dumps(Options(notify=server.url, on_alert="raise", log_dir=tmp_path)))
-    healthy, other_rank, first_rank = (Monitor(options, rank=rank) for rank in (0, 1, 0))
+    healthy, other_rank, first_rank = (open_monitor(options, rank) for rank in (0, 1, 0))
     check(healthy, 1)
     for step, monitor in enumerate([other_rank, first_rank], 2):
         with pytest.raises(GradientError):
@@ -76,7 +76,7 @@ def test_a_healthy_run_and_other_ranks_send_nothing_and_a_raise_sends(tmp_path, 
 
 
 def test_causes_that_follow_soon_go_out_together_later_or_at_close(tmp_path, server):
-    notifier = Notifier(server.url, tmp_path, pytest.fail)
+    notifier = Notifier(server.url, str(tmp_path), pytest.fail)
     for step in range(10):
         notifier.announce([alert(step, "weight", operation=f"operator{step}")], now=step)
     notifier.tend(QUIET_SECONDS - 1)
@@ -128,12 +128,12 @@ def test_a_refusal_is_a_notice_and_the_secret_is_nowhere(tmp_path, server, caplo
 )
 def test_a_bad_url_is_refused_without_being_shown(notify, error, words, capfd):
     with pytest.raises(error, match=words) as raised:
-        Options.parse({"notify": notify})
+        parse_options({"notify": notify})
     assert SECRET not in "".join([*traceback.format_exception(raised.value), *capfd.readouterr()])
 
 
 def test_missing_apprise_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "apprise", None)
     with pytest.raises(ModuleNotFoundError, match=r"\[notify\]"):
-        Options(notify="json://127.0.0.1")
-    assert Options(notify=[]).notify == []
+        parse_options({"notify": "json://127.0.0.1"})
+    assert parse_options({"notify": []}).notify == []

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import logs
 import pytest
-from staged_runs import AWKWARD_NAMES, check, monitor_in, run, sentinel
+from core.staged import NO_FLOAT64, check, sentinel, spike
+from staged_runs import AWKWARD_NAMES, monitor_in, run
 
+from gradwatch import Skipped
 from gradwatch._cli import main
-from gradwatch.examination import Findings
-
-pytestmark = pytest.mark.usefixtures("no_pictures")
+from gradwatch._core.outcome import Coverage, Outcome
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def report(capsys):
         capsys.readouterr()
         status = main(["report", str(directory), *flags])
         out, err = capsys.readouterr()
-        return status, json.loads(out) if flags and out else out + err
+        return status, json.loads(out) if "--json" in flags and out else out + err
 
     return report
 
@@ -59,7 +59,7 @@ def test_alerts_are_grouped_by_cause(tmp_path, report):
 def test_a_run_that_checked_nothing_does_not_pass(tmp_path, report):
     monitor = monitor_in(tmp_path)
     sentinel(monitor, 0)
-    monitor.settle([Findings(0, 0.0, [], [], {"key": "gradients not checked: out of memory"})])
+    monitor.settle([Outcome(0, Coverage(0, [Skipped("out of memory", None, ("head.weight",))]))])
     monitor.close()
     status, text = report(tmp_path)
     assert status == 3 and "Nothing was checked" in text and "out of memory" in text
@@ -85,6 +85,8 @@ def test_no_run_is_an_error(tmp_path, report):
     [
         ("run.json", '"version": 1', '"version": 2', "run.json has format version 2; upgrade"),
         ("run.json", '"steps": 6', '"steps": "6"', "run.json has no valid 'steps'"),
+        ("run.json", '"suspicions": []', '"suspicions": [{"code": 1}]', "run.json has no valid 'suspicions'"),
+        ("run.json", '"coverage": 1.0', '"coverage": NaN', "run.json has no valid 'coverage'"),
         ("run.json", "}", "", "run.json is not JSON"),
         ("alerts.jsonl", '"version": 1', '"version": 2', "line 1, has format version 2; upgrade"),
     ],
@@ -131,7 +133,8 @@ def test_names_cannot_steer_the_terminal_or_break_its_encoding(tmp_path):
 
 KILLED = """
 import os, signal, sys
-from staged_runs import check, monitor_in
+from core.staged import check
+from reporting.staged_runs import monitor_in
 monitor = monitor_in(sys.argv[1])
 for step in range(5):
     check(monitor, step, wrong=["stem.weight", "stem.bias"] if step >= 3 else ())
@@ -141,7 +144,9 @@ os.kill(os.getpid(), signal.SIGKILL)
 
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
 def test_a_killed_run_is_readable_and_its_torn_ends_block_nothing(tmp_path, report):
-    killed = subprocess.run([sys.executable, "-c", KILLED, tmp_path], cwd=Path(__file__).parent, capture_output=True)
+    killed = subprocess.run(
+        [sys.executable, "-c", KILLED, tmp_path], cwd=Path(__file__).parents[1], capture_output=True
+    )
     assert killed.returncode == -signal.SIGKILL, killed.stderr
     assert list(logs.scalars(tmp_path)["gradwatch/excess/float64"]) == [0, 1, 2, 3, 4]
     assert list(logs.texts(tmp_path)) == [3, 4] and len(logs.alert_lines(tmp_path)) == 4
@@ -156,3 +161,47 @@ def test_a_killed_run_is_readable_and_its_torn_ends_block_nothing(tmp_path, repo
     (only,) = report(tmp_path, "--json")[1]["runs"]
     assert [cause["alerts"] for cause in only["causes"]] == [3, 1] and only["damaged_lines"] == [4]
     assert {0, 3, 5} <= set(logs.scalars(tmp_path)["gradwatch/excess/float64"])
+
+
+def test_a_suspicion_is_no_all_clear_and_fails_only_strict(tmp_path, report):
+    monitor = monitor_in(tmp_path)
+    for step in range(3):
+        check(monitor, step)
+        monitor.notice(spike(step))
+    monitor.close()
+    status, text = report(tmp_path)
+    assert status == 0 and "Healthy" not in text and "0 alerts," not in text
+    assert "Suspicion: spike, 3 times, first at step 0" in text and text.count("the norm jumps") == 1
+    status, whole = report(tmp_path, "--json", "--strict")
+    assert (status, whole["verdict"]) == (1, "healthy")
+    assert whole["runs"][0]["suspicions"] == [
+        {"code": "spike", "message": "step 0: the norm jumps", "parameters": ["head.weight"], "step": 0, "count": 3}
+    ]
+
+
+@pytest.mark.parametrize(("missing", "strict", "headline"), [(100, 0, "Healthy"), (101, 1, "coverage of only 89%")])
+def test_what_is_not_covered_is_listed_and_strict_wants_nine_tenths(tmp_path, report, missing, strict, headline):
+    names = [f"p{number}" for number in range(1000)]
+    monitor = monitor_in(tmp_path)
+    check(monitor, 0, names, uncovered=names[:missing])
+    monitor.close()
+    status, text = report(tmp_path)
+    assert status == 0 and text.splitlines()[0].endswith(headline)
+    assert f"Not covered:\n  p0, p1, p2 and {missing - 3} more: {NO_FLOAT64}" in text
+    status, whole = report(tmp_path, "--strict", "--json")
+    assert status == strict
+    assert whole["runs"][0]["uncovered"] == [{"reason": NO_FLOAT64, "parameters": names[:20], "count": missing}]
+
+
+def test_strict_leaves_the_other_statuses(tmp_path, report):
+    run(tmp_path / "healthy")
+    run(tmp_path / "wrong", wrong_from=0)
+    monitor_in(tmp_path / "idle").close()
+    assert [report(tmp_path / name, "--strict")[0] for name in ("healthy", "wrong", "absent", "idle")] == [0, 1, 2, 3]
+
+
+def test_the_help_names_every_flag(capsys):
+    with pytest.raises(SystemExit):
+        main(["report", "--help"])
+    text = capsys.readouterr().out
+    assert all(words in text for words in ("--json", "--html FILE", "--strict", "90%"))
