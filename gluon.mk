@@ -1,4 +1,5 @@
 # The Gluon tests, on each MXNet release that has a wrong gradient of its own. The Makefile includes this.
+# They fail where a release cannot be installed. ALLOW_MISSING_MXNET=1 leaves out those that have no wheel here.
 
 MXNET_RELEASES := mxnet-1.9.1 mxnet-1.6.0 mxnet-mkl-1.6.0
 # .venv-mxnet-mkl-1.6.0 holds mxnet-mkl==1.6.0.
@@ -9,7 +10,7 @@ mxnet_requirement = $(patsubst %-$(call mxnet_version,$(1)),%,$(1))==$(call mxne
 
 # The installs take turns, since each writes gradwatch.egg-info. The tests run side by side.
 test-gluon:
-	@$(MAKE) --no-print-directory -f $(firstword $(MAKEFILE_LIST)) -j1 $(MXNET_RELEASES:%=venv-%)
+	@$(MAKE) --no-print-directory -f $(firstword $(MAKEFILE_LIST)) -k -j1 $(MXNET_RELEASES:%=venv-%)
 	@$(MAKE) --no-print-directory -f $(firstword $(MAKEFILE_LIST)) -k -j3 $(MXNET_RELEASES:%=test-on-%)
 
 $(MXNET_RELEASES:%=venv-%): venv-%:

@@ -1,54 +1,65 @@
 """gradwatch for Gluon's Estimator."""
 
+from functools import partial
 from typing import Any
 
 from mxnet.gluon.contrib.estimator import BatchBegin, BatchEnd, EpochEnd, TrainBegin, TrainEnd
+from typing_extensions import Unpack
 
-from gradwatch._gluon import internals, isolation
-from gradwatch._gluon.loop import GluonWatch
-from gradwatch._core.options import Options
+from gradwatch._adapter import Adapter
+from gradwatch._core.options import OptionKeywords
 from gradwatch._core.records import Alert, Notice
+from gradwatch._gluon import GluonWatch, MicroBatch, trained_parameters
 
 __all__ = ["GradWatchHandler"]
 
 
-class GradWatchHandler(TrainBegin, BatchBegin, BatchEnd, EpochEnd, TrainEnd):  # type: ignore[misc]
-    """Pass it in `estimator.fit(..., event_handlers=[...])`. It takes the options of `gradwatch.watch`."""
+class GradWatchHandler(Adapter[GluonWatch], TrainBegin, BatchBegin, BatchEnd, EpochEnd, TrainEnd):  # type: ignore[misc]
+    """Pass it in `estimator.fit(..., event_handlers=[...])`. It takes the options of `gradwatch.watch`.
 
-    def __init__(self, **options: Any) -> None:
-        self._options = Options.parse(options)
-        self._watches: list[GluonWatch] = []
-        self._watch: GluonWatch | None = None
+    `alerts` and `notices` hold those of every fit that it has taken part in.
+    """
 
+    def __init__(self, **options: Unpack[OptionKeywords]) -> None:
+        self._alerts: list[list[Alert]] = []
+        self._notices: list[list[Notice]] = []
+        super().__init__(**options)
+
+    # The adapter assigns each fit's own list, which the watch goes on filling.
     @property
     def alerts(self) -> list[Alert]:
-        return [alert for watch in self._watches for alert in watch.alerts]
+        return [alert for of_fit in self._alerts for alert in of_fit]
+
+    @alerts.setter
+    def alerts(self, of_fit: list[Alert]) -> None:
+        self._alerts.append(of_fit)
 
     @property
     def notices(self) -> list[Notice]:
-        return [notice for watch in self._watches for notice in watch.notices]
+        return [notice for of_fit in self._notices for notice in of_fit]
+
+    @notices.setter
+    def notices(self, of_fit: list[Notice]) -> None:
+        self._notices.append(of_fit)
 
     def train_begin(self, estimator: Any, *args: Any, **kwargs: Any) -> None:
-        self.train_end(estimator)  # the Estimator leaves it out when a fit raises
-        self._options.select(internals.parameters_of(estimator.net))
+        self._finish(failed=True)  # the Estimator leaves out `train_end` when a fit raises
+        trained_parameters(estimator.net, estimator.trainer, self._options)
 
     def batch_begin(self, estimator: Any, *args: Any, batch: Any, **kwargs: Any) -> None:
-        if self._watch is None:  # not earlier: a CheckpointHandler restores the step count in its train_begin
-            self._watch = GluonWatch(estimator.net, estimator.trainer, self._options, in_estimator=True)
-            self._watches.append(self._watch)
-        self._watch.take_batch(batch, lambda: _fit_batch(estimator, isolation.copied(batch)))
+        # Not earlier: a CheckpointHandler restores the step count in its `train_begin`.
+        make = partial(GluonWatch, estimator.net, estimator.trainer, self._options, in_estimator=True)
+        (self._watch or self._start(make)).take_batch(MicroBatch(batch, partial(_fit_batch, estimator)))
 
     def batch_end(self, estimator: Any, *args: Any, **kwargs: Any) -> bool:
         """True ends the epoch. The update, and the verdict before it, came in an earlier handler."""
-        return bool(self._watch and self._watch.stop_alerts)
+        return bool(self._watch and self._watch.stopped)
 
     def epoch_end(self, estimator: Any, *args: Any, **kwargs: Any) -> bool:
         return self.batch_end(estimator)
 
     def train_end(self, estimator: Any, *args: Any, **kwargs: Any) -> None:
-        if self._watch:
-            self._watch.close()
-        self._watch = None
+        self._finish()
 
 
 def _fit_batch(estimator: Any, batch: Any) -> None:

@@ -1,16 +1,20 @@
 """Small operations on MXNet arrays. They take `nd` and `np` arrays, and return `nd` ones."""
 
 import math
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import mxnet as mx
 import numpy as np
 
-from gradwatch._core import memory
+from gradwatch._core.errors import foreign
+from gradwatch._gluon.capture.private import Array, fill, invoke
 from gradwatch._numerics.gap import Vector
-from gradwatch._gluon.internals import Array, fill, invoke
+from gradwatch._numerics.tolerances import FLOAT32_UNIT
+
+FLOAT16_UNIT = 2.0**-11
 
 
 def apply(operator: str, *inputs: Array, **attributes: object) -> Array:
@@ -41,6 +45,15 @@ def is_float(array: Array) -> bool:
     return bool(np.dtype(array.dtype).kind == "f")
 
 
+def rounding_unit(arrays: Iterable[Array]) -> float:
+    return FLOAT16_UNIT if any(array.dtype == np.float16 for array in arrays) else FLOAT32_UNIT
+
+
+def generator(name: str, seed: int) -> np.random.Generator:
+    """The same numbers for a parameter in every context, from a stream that training does not use."""
+    return np.random.default_rng([zlib.crc32(name.encode()), seed])
+
+
 def dense(array: Array) -> Array:
     return array if array.stype == "default" else array.tostype("default")
 
@@ -66,25 +79,24 @@ def shaped_like(vector: Vector, like: Array, dtype: Any = None) -> Array:
     return array
 
 
+def stored_values(array: Array) -> Array:
+    """The array itself, or the numbers that a sparse one holds."""
+    return array if array.stype == "default" else array.data
+
+
 def is_finite(array: Array) -> bool:
     with _shapes_of(array):
-        return bool(np.isfinite(legacy(array if array.stype == "default" else array.data).asnumpy()).all())
+        return bool(np.isfinite(legacy(stored_values(array)).asnumpy()).all())
 
 
 def squared_norm(array: Array) -> Array:
     """Not waited for. `dot` is several times faster than `norm` and `multi_sum_sq`."""
     with _shapes_of(array):
-        values = legacy(array if array.stype == "default" else array.data)
+        values = legacy(stored_values(array))
         if not values.size:
             return mx.nd.zeros(1, array.context)
         values = (cast(values, np.float32) if values.dtype == np.float16 else values).reshape(-1)
         return apply("dot", values, values)
-
-
-def free_bytes(context: Any) -> float:
-    if context.device_type == "gpu":
-        return float(mx.context.gpu_memory_info(context.device_id)[0])
-    return memory.free_host_bytes()
 
 
 def settle(arrays: list[Array]) -> list[Array]:
@@ -98,6 +110,17 @@ def discard_pending_errors() -> None:
     """MXNet raises a kernel's error at some later wait, which must not be the user's."""
     with suppress(mx.MXNetError):
         mx.nd.waitall()
+
+
+@contextmanager
+def kernel_errors(what: str) -> Iterator[None]:
+    """Makes a kernel's error a gap. MXNet raises it late, at whichever line next waits for the result."""
+    try:
+        yield
+    except mx.MXNetError:
+        discard_pending_errors()
+        with foreign(what):
+            raise
 
 
 @contextmanager

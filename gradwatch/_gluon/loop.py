@@ -1,137 +1,195 @@
 """`gradwatch.watch` for a Gluon Trainer. A step lasts from one update to the next."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import replace
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import mxnet as mx
+import numpy as np
 
 from gradwatch._core.causes import Cause
-from gradwatch.examination import Examination
-from gradwatch._gluon import interception, internals, isolation, sentinel
-from gradwatch._gluon.inspection import Inspection, nonfinite_cause, nonfinite_names
-from gradwatch._gluon.internals import Block, Trainer
-from gradwatch._gluon.recorder import Pass, Recorder
-from gradwatch._gluon.rehearsal import Rerun, rehearse, rerun_of
+from gradwatch._core.checks import Request, Result
 from gradwatch._core.monitor import Monitor
 from gradwatch._core.options import Options
-from gradwatch._core.policy import COLLAPSED_SCALE, Action, worth_explaining
-from gradwatch._core.records import Alert, GradientError
-from gradwatch._core.replaying import is_replaying
+from gradwatch._core.outcome import Outcome, conclude
+from gradwatch._core.policy import COLLAPSED_SCALE, Action
+from gradwatch._core.records import SUSPICIONS, GradientError, Skipped
 from gradwatch._core.watch import Stop, Watch
+from gradwatch._gluon import devices
+from gradwatch._gluon.capture import interception, private
+from gradwatch._gluon.capture.batches import Batches, MicroBatch, follow_backward
+from gradwatch._gluon.capture.norms import Norms, Reading
+from gradwatch._gluon.capture.private import Block, HostView, Parameter, Trainer
+from gradwatch._gluon.capture.recorder import Recorder
+from gradwatch._gluon.capture.recording import BackwardPass
+from gradwatch._gluon.capture.statistics import Statistics
+from gradwatch._gluon.capture.updates import Rotation, Update
+from gradwatch._gluon.checks import Checks
+from gradwatch._gluon.checks.second_loss import TwoLosses
+from gradwatch._gluon.idle import Idleness
+from gradwatch._gluon.replay import isolation
+from gradwatch._gluon.replay.rerun import micro_batch_of
+from gradwatch._gluon.step import CheckedStep
 
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
+OpenMonitor = Callable[[int | None], Monitor]
 
-KEPT_BATCHES = 64  # of one step, to explain a NaN
+_NOTHING_SEEN = (
+    "no backward pass reached the net's parameters between two updates. "
+    "Start watching before the forward pass, and run forward, backward and the update on one thread."
+)
+_DISTRIBUTED = (
+    "training is distributed: each rank checks its own gradients before they are summed, and the sum is "
+    'not checked. on_alert="skip" sends zeros from this rank; "raise" and "stop" end this rank only.'
+)
+_FOUND_LATE = 'found after the update; with on_alert={"nonfinite": "skip"} it is found and traced before'
 
 
-def watch(model: Block, trainer: Trainer, options: Options) -> Watch:
-    watching = GluonWatch(model, trainer, options)
+def watch(model: Block, trainer: Trainer, options: Options, open_monitor: OpenMonitor) -> Watch:
+    watching = GluonWatch(model, trainer, options, open_monitor)
     watching.begin_step()
     return watching
 
 
+def trained_parameters(net: Block, trainer: Trainer, options: Options) -> tuple[dict[str, Parameter], list[str]]:
+    """What the trainer updates, in the net's order, and the names among them that `params=` selects. Validates both."""
+    if not isinstance(trainer, mx.gluon.Trainer):
+        raise TypeError(f"a Gluon net is watched with its gluon.Trainer, not with {type(trainer).__name__}")
+    in_net, trained = private.parameters_of(net), dict.fromkeys(private.trained_by(trainer))
+    # The trainer may also update what is outside the net, such as a loss's own parameters.
+    known = {**in_net, **{parameter.name: parameter for parameter in trained if parameter.name not in in_net}}
+    parameters = {name: parameter for name, parameter in known.items() if parameter in trained}
+    selected = [name for name in options.select(known) if name in parameters]
+    if not selected or in_net.keys().isdisjoint(parameters):
+        raise ValueError("the trainer updates none of the net's selected parameters; pass the net's own trainer")
+    return parameters, selected
+
+
+@dataclass
+class _Recorded:
+    """A step that is being checked."""
+
+    step: CheckedStep
+    recorder: Recorder
+    stop_listening: Callable[[], object]
+
+
 class GluonWatch(Watch):
-    def __init__(self, net: Block, trainer: Trainer, options: Options, in_estimator: bool = False) -> None:
-        """An Estimator's handler begins each step and ends the run on `stop_alerts`, but never hears of an error."""
-        if not isinstance(trainer, mx.gluon.Trainer):
-            raise TypeError(f"a Gluon net is watched with its gluon.Trainer, not with {type(trainer).__name__}")
-        self._net, self._trainer, self._options = net, trainer, options
-        parameters, trained = internals.parameters_of(net), set(internals.trained_by(trainer))
-        self._selected = [name for name in options.select(parameters) if parameters[name] in trained]
-        if not self._selected:
-            raise ValueError("the trainer updates none of the net's selected parameters; pass the net's own trainer")
-        # The trainer may also update what is outside the net, such as a loss's own parameters.
-        self._parameters = {name: parameter for name, parameter in parameters.items() if parameter in trained}
-        outside = trained.difference(parameters.values())
-        self._parameters.update({each.name: each for each in internals.trained_by(trainer) if each in outside})
+    def __init__(
+        self, net: Block, trainer: Trainer, options: Options, open_monitor: OpenMonitor, in_estimator: bool = False
+    ) -> None:
+        """An Estimator's handler begins each step and ends the run once `stopped`, but never hears of an error."""
+        self._net, self._trainer, self._options, self._in_estimator = net, trainer, options, in_estimator
+        self._parameters, self._selected = trained_parameters(net, trainer, options)
         # The monitor is given no rank: nothing gathers the ranks' findings here, so each must speak for itself.
-        super().__init__(Monitor(options))
-        self._rank = internals.distributed_rank(trainer)
+        super().__init__(open_monitor(None))
+        self._monitor.declare(self._trainable())
         if options.scope == "operators":
             self._monitor.notice('scope="operators" has no effect in Gluon: a check always takes the whole step.')
-        self.stop_alerts: list[Alert] = []
-        self._in_estimator = in_estimator
-        self._step = internals.updates_so_far(trainer)
-        self._statistics = sentinel.Statistics(parameters) if options.response("nonfinite") == "skip" else None
-        self._reruns: list[tuple[Rerun, Any]] = []
-        self._check: tuple[Inspection, Recorder] | None = None
-        self._late: tuple[int, sentinel.Reading] | None = None
+        self.stopped = False
+        self._step, self._rank = private.updates_so_far(trainer), private.distributed_rank(trainer)
+        self._checks, self._rotation, self._batches = Checks(), Rotation(), Batches()
+        self._idleness = Idleness(trainer, self._parameters.values(), self._monitor.notice)
+        self._statistics = Statistics(private.parameters_of(net)) if options.response("nonfinite") == "skip" else None
+        self._acts_on_norms = options.rerun_spikes or options.response("nonfinite") != "warn"
+        self._acts_on_norms |= any(map(options.acts_on, SUSPICIONS))
+        self._may_rerun = True
+        self._views: dict[int, HostView] = {}
+        self._recorded: _Recorded | None = None
+        self._sampled: Update | None = None
+        self._late: tuple[int, Reading, float] | None = None
+        self._pending: list[Outcome] = []
+        """What was found after an update, and acts at the next."""
         self._action: Action | None = None
-        self._nans = 0
-        self._recording, self._hooks = ExitStack(), ExitStack()
-        self._hooks.enter_context(internals.patched(trainer, internals.REDUCE, self._reduce))
-        self._hooks.enter_context(internals.patched(trainer, internals.UPDATE, self._update))
+        self._hooks = ExitStack()
+        self._hooks.callback(private.patch_method(trainer, private.REDUCE, self._reduce))
+        self._hooks.callback(private.patch_method(trainer, private.UPDATE, self._update))
+        if options.rerun_spikes and not in_estimator:
+            self._hooks.callback(follow_backward(self._batches))
 
-    def forward(self, loss_fn: Callable[[Any, Any], Result], batch: Any) -> Result:
-        if mx.autograd.is_recording() and not (self._closed or is_replaying()):
-            self.take_batch(batch, rerun_of(self._net, loss_fn, batch, mx.autograd.is_training()))
-        return loss_fn(self._net, batch)
+    def forward(self, loss_fn: Callable[[Any, Any], Returned], batch: Any) -> Returned:
+        if self._closed or isolation.is_aside() or not mx.autograd.is_recording():
+            return loss_fn(self._net, batch)
+        self.take_batch(micro_batch_of(self._net, loss_fn, batch, mx.autograd.is_training()))
+        result = loss_fn(self._net, batch)
+        if self._options.rerun_spikes and not self._batches.is_partial:
+            self._batches.losses += private.as_list(result[:1] if isinstance(result, tuple) else result)
+        return result
 
-    def take_batch(self, batch: Any, rerun: Rerun) -> None:
-        """Keeps the means to run this part of the step again, for `reference=` and to explain a NaN."""
+    def take_batch(self, micro_batch: MicroBatch) -> None:
+        """Keeps the means to run this part of the step again: for `reference=`, a NaN or a spike."""
         if self._action is not None:  # the loop reduced the last gradients, and then chose not to update
-            self._end_step()
+            self._end_step(begin_next=False)
         with self._monitor.guard("keeping the batch"):
-            if not self._reruns:
-                self.begin_step(_shapes(batch))
-            if len(self._reruns) < KEPT_BATCHES:
-                self._reruns.append((rerun, batch))
+            if not self._batches.kept:
+                self.begin_step(_shapes(micro_batch.batch))
+            self._batches.keep(micro_batch)
+            self._idleness.passed()
 
     def begin_step(self, shapes: Hashable = None) -> None:
-        if self._monitor.due(self._step, shapes) and self._check is None and (names := self._trainable()):
-            recorder = Recorder(self._parameters, self._examine, lambda: self._monitor.schedule.timing("check"))
-            self._check = Inspection(self._examination(self._step, names)), recorder
-            self._recording.enter_context(interception.listening(recorder))
+        if self._monitor.schedule.due(self._step, shapes) and self._recorded is None and (names := self._trainable()):
+            step = CheckedStep(self._checks, Request(self._options, names, self._monitor.rare_checks_are_due))
+            recorder = Recorder(self._parameters, self._check_pass, partial(self._monitor.schedule.timing, "check"))
+            self._recorded = _Recorded(step, recorder, interception.listen(recorder))
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._recording.close()  # the check that has begun bears the old step number
-        self._check = None
-        self.begin_step()
-
-    def _examination(self, step: int, names: Sequence[str] = ()) -> Examination:
-        return Examination(self._options, self._monitor.history, step, names, self._rank)
-
-    def _examine(self, ended: Pass) -> None:
-        if self._check:
-            inspection = self._check[0]
+    def _check_pass(self, ended: BackwardPass) -> None:
+        if recorded := self._recorded:
             with self._monitor.guard("a check", "check"):
-                inspection.examination.names = self._trainable() or inspection.examination.names
-                isolation.aside(lambda: inspection.examine(ended))
+                isolation.aside(partial(recorded.step.add, ended, self._trainable()))
+                if not self._batches.kept:
+                    self._idleness.passed()
+            if recorded.step.is_full:
+                recorded.stop_listening()
 
     def _trainable(self) -> list[str]:
         """The loop may freeze or thaw parameters at any time."""
         return [name for name in self._selected if self._parameters[name].grad_req != "null"]
 
     def _reduce(self, reduce: Callable[[], None]) -> None:
-        if is_replaying():
+        if isolation.is_aside():
             return
         if self._action is not None:
             self._end_step(begin_next=False)
         if self._decide() is Action.CONTINUE or self._rank is not None:
-            reduce()
+            with self._sampling():
+                reduce()
 
     def _update(self, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        if is_replaying():
+        if isolation.is_aside():
             return
         action = self._decide()
         try:
             if action is Action.CONTINUE or self._rank is not None:
-                update(*args, **kwargs)
+                with self._sampling():
+                    update(*args, **kwargs)
+                self._check_update()
         finally:
             self._end_step()
+
+    def _sampling(self) -> AbstractContextManager[None]:
+        guard = partial(self._monitor.guard, "copying the update", "check")
+        return self._sampled.recording(guard) if self._sampled else nullcontext()
+
+    def _check_update(self) -> None:
+        if (update := self._sampled) is None:
+            return
+        mx.nd.waitall()  # unguarded: the time and any error are training's own
+        with self._monitor.guard("the update check", "check"):
+            result = isolation.aside(partial(self._checks.run, update, Request(self._options, self._trainable())))
+            self._rotation.keep([fault.parameter for finding in result.findings for fault in finding.faults])
+            self._pending.append(conclude(result, self._options, self._step, self._rank))
+        self._monitor.schedule.checked(self._step)
 
     def _decide(self) -> Action:
         """Once a step, while the gradients are fresh and the weights are old."""
         if self._action is None:
-            self._recording.close()
+            if self._recorded:
+                self._recorded.stop_listening()
             try:
                 self._action = self._conclude()
-                if self._action is Action.STOP and not self._in_estimator:
-                    raise Stop(self.stop_alerts)
             except GradientError:
                 self._end_step()
                 if self._in_estimator:
@@ -141,100 +199,91 @@ class GluonWatch(Watch):
 
     def _conclude(self) -> Action:
         self._read_late()
-        reading, waits = None, self._check is not None or self._must_wait()
+        reading, scale, waits = None, 1.0, True
         with self._monitor.guard("the NaN sentinel"):
+            self._idleness.stepped()
             self._note_other_processes()
-            reading = sentinel.Reading(self._parameters, before_update=waits)
-        if not waits:
-            self._late = (self._step, reading) if reading else None
-            return Action.CONTINUE
-        if reading:
-            reading.wait()  # unguarded: the time and any error are training's own
-        examination = self._check[0].examination if self._check else None
-        with self._monitor.guard("the NaN sentinel"):
-            norm, broken = reading.result() if reading else (math.nan, [])
-            if self._record(self._step, norm, broken):
-                return Action.CONTINUE  # the scaler skips this update, and a check that was due stays due
-            if broken:
-                examination = examination or self._examination(self._step)
-                examination.blame(examination.unmeasured(broken), self._nonfinite_cause())
-        if self._check:
-            with self._monitor.guard("a check", "check"):
-                self._finish_check(*self._check)
-        if examination is None:
-            return Action.CONTINUE
-        # A kvstore tells its rank only at the first update, after that step's check has begun.
-        examination.alerts[:] = [replace(alert, rank=self._rank or 0) for alert in examination.alerts]
-        action = self._monitor.conclude(examination)
+            # Waiting costs a CPU little, and with the old weights at hand a NaN can be explained.
+            waits = bool(self._recorded) or self._acts_on_norms or not devices.on_accelerator(self._parameters.values())
+            reading = Reading(self._parameters, self._views if waits else None)
+            scale = abs(float(private.optimizer_of(self._trainer).rescale_grad))
+        if reading and waits:
+            self._views = reading.views
+            self._take(self._step, reading, scale, self._recorded)
+        elif reading:
+            self._late = self._step, reading, scale
+        outcomes, self._pending = self._pending, []
+        action = self._monitor.settle(outcomes) if outcomes else Action.CONTINUE
         if action is not Action.CONTINUE:
-            self.stop_alerts = examination.alerts if action is Action.STOP else []
             with self._monitor.guard("dropping the update"):
                 self._drop_update()
+        if action is Action.STOP:
+            self.stopped = True
+            if not self._in_estimator:
+                raise Stop([alert for each in outcomes for alert in each.alerts])
         return action
 
-    def _must_wait(self) -> bool:
-        """Waiting costs a CPU little, and with the old weights at hand a NaN can be explained."""
-        acts = self._options.response("nonfinite") != "warn"
-        return acts or not on_accelerator(self._parameters)
-
-    def _record(self, step: int, norm: float, broken: list[str]) -> bool:
-        """Returns whether this is an overflow that the loss scaler deals with."""
-        overflow = bool(broken) and (internals.loss_scale(self._trainer) or 0) > COLLAPSED_SCALE
-        self._monitor.record_norm(step, norm, len(broken), overflow)
-        return overflow
-
     def _read_late(self) -> None:
-        if self._late is None:
-            return
-        (step, reading), self._late = self._late, None
-        reading.wait()
+        if late := self._late:
+            self._late = None
+            self._take(*late, None, is_late=True)
+
+    def _take(
+        self, step: int, reading: Reading, scale: float, recorded: _Recorded | None, is_late: bool = False
+    ) -> None:
+        """Runs the checks of every step, and ends the check of a recorded one."""
+        reading.wait(partial(self._monitor.schedule.timing, "sentinel"))
+        found = None
         with self._monitor.guard("the NaN sentinel"):
-            norm, broken = reading.result()
-            if not self._record(step, norm, broken) and broken:
-                examination = self._examination(step)
-                advice = 'found after the update; with on_alert={"nonfinite": "skip"} it is found and traced before'
-                examination.blame(examination.unmeasured(broken), Cause(details=(advice,)))
-                self._monitor.conclude(examination)
+            norms = reading.norms()
+            total = math.sqrt(float(norms @ norms))
+            broken = [] if math.isfinite(total) else np.array(list(self._parameters))[~np.isfinite(norms)].tolist()
+            overflow = bool(broken) and (private.loss_scale(self._trainer) or 0) > COLLAPSED_SCALE
+            self._monitor.record_norm(step, total, len(broken), overflow)
+            if overflow:
+                return  # the scaler skips this update, and a check that was due stays due
+            self._may_rerun &= not (recorded and recorded.recorder.kernel_draws)
+            batches = self._batches if self._may_rerun and not is_late else None
+            cause = Cause(details=(_FOUND_LATE,)) if is_late else _known_cause(recorded)
+            values = norms, reading.present, scale, total, broken, batches, cause
+            found = Norms(step, self._net, self._trainer, self._parameters, *values)
+        with self._monitor.guard("a check", "check" if recorded or (found and found.broken) else "sentinel"):
+            result = self._checks.run(found, Request(self._options, ())) if found else Result()
+            if recorded:
+                self._pending.append(self._finish_check(recorded, reading, result))
+            elif result.findings or result.notices:
+                self._pending.append(conclude(result, self._options, step, self._rank))
+        if recorded:
+            self._monitor.schedule.checked(step)
 
-    def _nonfinite_cause(self) -> Cause:
-        if self._check and self._check[0].nonfinite:
-            return self._check[0].nonfinite
-        self._nans += 1
-        if self._check and self._check[0].passes:
-            return Cause(details=("the gradient was finite when the backward pass ended",))
-        if not self._reruns:
-            return Cause(details=("to learn where it arose, compute the loss through watch.forward",))
-        if not worth_explaining(self._nans):
-            return Cause()
-
-        def search() -> Cause:
-            for rerun, _ in self._reruns:
-                for ended in rehearse(self._net, rerun):
-                    if nonfinite_names(ended.gradients):
-                        return nonfinite_cause(ended)
-            return Cause(details=("running the batch again, with other random numbers, did not show it",))
-
-        with self._monitor.guard("explaining a NaN", "check"):
-            return isolation.aside(search)
-        return Cause()
-
-    def _finish_check(self, inspection: Inspection, recorder: Recorder) -> None:
-        examination = inspection.examination
-        if recorder.failure or not inspection.passes:
-            examination.skip(recorder.failure or _NOTHING_SEEN)
-        if inspection.nonfinite or recorder.failure:
-            return
-        if (second := self._options.reference) is not None:
-            if self._reruns:
-                rerun, batch = self._reruns[0]
-                own, other = rerun, rerun_of(self._net, second, batch)
-                passes = (lambda: rehearse(self._net, own)), (lambda: rehearse(self._net, other))
-                isolation.aside(lambda: inspection.compare_losses(*passes))
+    def _finish_check(self, recorded: _Recorded, reading: Reading, of_norms: Result) -> Outcome:
+        step, failure, options = recorded.step, recorded.recorder.failure, self._options
+        result, trained = step.result, set(step.trained)
+        result.add(of_norms)
+        if failure or not step.passes:
+            result.covered.clear()
+            trained.update(name for name, present in zip(self._parameters, reading.present, strict=True) if present)
+            if failure and failure.code != "unchecked":
+                result.notices.append(failure)
             else:
-                examination.skip("it needs the batch: compute the loss through watch.forward", "reference")
-        isolation.aside(inspection.differentiate)
+                result.skipped.append(Skipped(failure or _NOTHING_SEEN))
+        elif options.reference is not None and not step.nonfinite:
+            if self._batches.kept:
+                own = self._batches.kept[0]
+                losses = TwoLosses(self._net, own, micro_batch_of(self._net, options.reference, own.batch))
+                result.add(isolation.aside(partial(self._checks.run, losses, step.request)))
+            else:
+                result.skipped.append(
+                    Skipped("it needs the batch: compute the loss through watch.forward", "reference")
+                )
+        trainable = self._trainable()
+        if self._checks.take(Update, step.request):
+            self._sampled = Update(self._net, self._trainer, self._rotation.choose(trainable, self._parameters))
+        in_order = [name for name in self._parameters if name in trained] or trainable
+        return conclude(result, options, self._step, self._rank, None, in_order, self._selected)
 
     def _drop_update(self) -> None:
+        self._sampled = None
         if self._statistics:
             self._statistics.restore()
         if self._rank is not None:  # the other ranks wait for this one's gradient
@@ -242,16 +291,15 @@ class GluonWatch(Watch):
                 parameter.zero_grad()
 
     def _note_other_processes(self) -> None:
-        self._rank = internals.distributed_rank(self._trainer)
+        if self._rank is None:  # a kvstore tells its rank only at the first update
+            self._rank = private.distributed_rank(self._trainer)
         if self._rank is not None:
-            self._monitor.notice(
-                "training is distributed: each rank checks its own gradients before they are summed, and the sum is "
-                'not checked. on_alert="skip" sends zeros from this rank; "raise" and "stop" end this rank only.'
-            )
+            self._monitor.notice(_DISTRIBUTED)
 
     def _end_step(self, begin_next: bool = True) -> None:
         self._step += 1
-        self._action, self._check, self._reruns = None, None, []
+        self._action = self._recorded = self._sampled = None
+        self._batches.clear()
         with self._monitor.guard("starting a step"):
             if self._statistics:
                 self._statistics.save()
@@ -259,22 +307,27 @@ class GluonWatch(Watch):
                 self.begin_step()
 
     def _detach(self) -> None:
-        self._recording.close()
+        recorded, self._recorded = self._recorded, None
         self._hooks.close()
-        self._check, self._reruns = None, []
-        with self._monitor.guard("the NaN sentinel"):
+        self._batches.clear()
+        self._views = {}
+        if recorded:
+            recorded.stop_listening()
+        if not self._failed:
             self._read_late()
+        with self._monitor.guard("ending the watch"):
+            self._idleness.finish()
+            if recorded and self._action is None and recorded.step.result.findings:  # no update followed them
+                self._pending.append(conclude(recorded.step.result, self._options, self._step, self._rank))
+        outcomes, self._pending = self._pending, []
+        with suppress(GradientError) if self._failed else nullcontext():  # it must not hide the run's own error
+            self._monitor.settle(outcomes)
 
 
-_NOTHING_SEEN = (
-    "no backward pass reached the net's parameters between two updates. "
-    "Start watching before the forward pass, and run forward, backward and the update on one thread."
-)
-
-
-def on_accelerator(parameters: dict[str, internals.Parameter]) -> bool:
-    first = next((array for each in parameters.values() for array in internals.weight_arrays(each)), None)
-    return first is not None and first.context.device_type == "gpu"
+def _known_cause(recorded: _Recorded | None) -> Cause | None:
+    if recorded and recorded.step.passes and not recorded.step.is_full and not recorded.recorder.failure:
+        return recorded.step.nonfinite or Cause(details=("the gradient was finite when the backward pass ended",))
+    return None
 
 
 def _shapes(batch: Any) -> Hashable:

@@ -4,53 +4,60 @@ from typing import Any
 
 import mxnet as mx
 
-from gradwatch.examination import Examination, History
-from gradwatch._gluon import internals, isolation
-from gradwatch._gluon.inspection import Inspection, nonfinite_names
-from gradwatch._gluon.internals import Block
-from gradwatch._gluon.recorder import Pass
-from gradwatch._gluon.rehearsal import rehearse, rerun_of
+from gradwatch._core.checks import Finding, Request, Result, unmeasured
+from gradwatch._core.errors import NotCheckable, contained
 from gradwatch._core.options import LossFunction, Options
-from gradwatch._core.records import NotCheckable, list_names
+from gradwatch._core.outcome import BundleWriter, conclude
+from gradwatch._core.records import Notice, Report, Skipped, list_names
+from gradwatch._gluon.capture import private
+from gradwatch._gluon.capture.private import Block
+from gradwatch._gluon.checks import Checks
+from gradwatch._gluon.checks.second_loss import TwoLosses
+from gradwatch._gluon.replay import isolation
+from gradwatch._gluon.replay.rerun import micro_batch_of, rerun
+from gradwatch._gluon.step import CheckedStep
 
 
-def check(model: Block, loss_fn: LossFunction, batch: Any, options: Options, history: History) -> Examination:
-    parameters = internals.parameters_of(model)
-    names = [name for name in options.select(parameters) if parameters[name].grad_req != "null"]
-    examination = Examination(options, history, 0, names)
-    if not names:
-        examination.skip("no selected parameter is trainable: they all have grad_req='null'")
-        return examination
+def check(model: Block, loss_fn: LossFunction, batch: Any, options: Options, bundles: BundleWriter | None) -> Report:
+    parameters = private.parameters_of(model)
+    trainable = [name for name, parameter in parameters.items() if parameter.grad_req != "null"]
+    selected = set(options.select(parameters))
+    names = [name for name in trainable if name in selected]
+    checks = Checks()
+    step = CheckedStep(checks, Request(options, names))
     # Some kernels overwrite where they should add, which only a second backward pass shows.
     times = 2 if any(parameters[name].grad_req == "add" for name in names) else 1
-    rerun, inspection = rerun_of(model, loss_fn, batch), Inspection(examination)
+    own, result = micro_batch_of(model, loss_fn, batch), step.result
 
     def work() -> None:
         try:
-            passes = rehearse(model, rerun, times)  # an error in the user's own step is theirs to see
+            passes = rerun(model, [own] * times).passes  # an error in the user's own step is theirs to see
         except NotCheckable as reason:
-            examination.skip(str(reason))
+            result.skipped.append(Skipped(str(reason)))
             return
-        for ended in passes:
-            inspection.examine(ended)
-            if inspection.nonfinite:
-                examination.blame(examination.unmeasured(nonfinite_names(ended.gradients)), inspection.nonfinite)
-                return
-        if (second := options.reference) is not None:
-            inspection.compare_losses(lambda: passes[:1], lambda: rehearse(model, rerun_of(model, second, batch)))
-        inspection.differentiate()
-        _report_unreached(examination, passes)
+        with contained("the check", result.notices.append):
+            for ended in passes:
+                step.add(ended, names)
+                if step.nonfinite:
+                    result.findings.append(Finding(unmeasured(ended.nonfinite), step.nonfinite))
+                    return
+            if options.reference is not None:
+                losses = TwoLosses(model, own, micro_batch_of(model, options.reference, batch))
+                result.add(checks.run(losses, step.request))
+            result.add(_without_gradient([name for name in names if name not in step.trained]))
 
-    mx.nd.waitall()  # the user's pending errors are raised here, not lost inside the check
-    isolation.aside(work)
-    return examination
+    if names:
+        mx.nd.waitall()  # the user's pending errors are raised here, not lost inside the check
+        isolation.aside(work)
+    else:
+        result.skipped.append(Skipped("no selected parameter is trainable: they all have grad_req='null'"))
+    if "update" in options.named_paths:
+        result.skipped.append(Skipped("it needs a Trainer: use gradwatch.watch", "update"))
+    trained = [name for name in trainable if name in step.trained] or trainable
+    return conclude(result, options, 0, None, bundles, trained, selected).report()
 
 
-def _report_unreached(examination: Examination, passes: list[Pass]) -> None:
-    reached = {name for ended in passes for name in ended.hidden}
-    reached.update(*(ended.program.reach.get(head, ()) for ended in passes for head in ended.program.heads))
-    if unreached := [name for name in examination.names if name not in reached]:
-        examination.notice(
-            f"the loss passes no gradient to {list_names(unreached)}. "
-            "If it should, look for detach(), BlockGrad, pause() or asnumpy()."
-        )
+def _without_gradient(names: list[str]) -> Result:
+    advice = "If it should, look for detach(), BlockGrad, pause() or asnumpy()."
+    text = f"the loss passes no gradient to {list_names(names)}. {advice}"
+    return Result(notices=[Notice(text, "no_gradient", names)] if names else [])

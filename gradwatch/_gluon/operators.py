@@ -1,66 +1,96 @@
-"""What gradwatch knows about particular MXNet operators, by their registered names."""
+"""What gradwatch knows about particular MXNet operators: one table, keyed by their registered names."""
 
+import enum
 from collections.abc import Mapping
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
+class Trait(enum.Enum):
+    HELD = enum.auto()
+    """Its gradient is zero by definition. Replays hold its output fixed, and with it every discrete choice."""
+    SAMPLE = enum.auto()
+    """It returns random numbers through which no gradient flows."""
+    DRAWS = enum.auto()
+    """It draws random numbers, and may pass a gradient to their parameters."""
+    LOSS_LAYER = enum.auto()
+    """It ignores the incoming gradient, and sends back that of a loss which it never computes."""
+    ALTERS_GRADIENT = enum.auto()
+    DEPENDS_ON_MODE = enum.auto()
+    CUDNN_SWITCH = enum.auto()
+    VENDOR_KERNEL = enum.auto()
+    SATURATES = enum.auto()
+    """Its backward pass works from its rounded output, and so loses a derivative near zero."""
+    STATISTICS = enum.auto()
+    """Its inputs from the fourth on are running statistics."""
+    INDEXED = enum.auto()
+    """Its inputs from the second on are indices, labels or lengths."""
+    LOOKUP = enum.auto()
+    """Only its second input, the table, takes a gradient."""
 
 
-_COMPARISONS = _names("equal not_equal greater greater_equal lesser lesser_equal less less_equal logical_and "
-                      "logical_or logical_xor logical_not")  # fmt: skip
-
-# Their gradient is zero by definition. Replays hold their outputs fixed, and with them every discrete choice.
-_HELD = _names("""BlockGrad argmax argmin argmax_channel argsort one_hot round rint ceil floor trunc fix sign around
-    zeros_like ones_like full_like shape_array size_array arange_like index_array nonzero isnan isinf isfinite
-    MultiBoxPrior MultiBoxTarget MultiBoxDetection Proposal MultiProposal box_iou box_encode bipartite_matching""")
-
-_NUMPY_DRAWS = _names("""bernoulli choice exponential gamma gumbel logistic multinomial normal normal_n pareto powerd
-    rayleigh uniform uniform_n weibull""")
-
-# They ignore the incoming gradient, and send back that of a loss which they never compute.
-LOSS_LAYERS = _names("""SoftmaxOutput LinearRegressionOutput LogisticRegressionOutput MAERegressionOutput SVMOutput
-    MakeLoss make_loss""")
-
-ALTER_GRADIENTS = _names("_contrib_gradientmultiplier _contrib_round_ste _contrib_sign_ste IdentityAttachKLSparseReg")
-
-DEPEND_ON_MODE = _names("BatchNorm BatchNorm_v1 _contrib_SyncBatchNorm _contrib_BatchNormWithReLU Dropout")
-
-HAVE_CUDNN_SWITCH = _names("Convolution Deconvolution Pooling BatchNorm BilinearSampler SpatialTransformer")
-
-VENDOR_KERNELS = HAVE_CUDNN_SWITCH | _names("""FullyConnected Activation LeakyReLU LRN LayerNorm softmax log_softmax
-    SoftmaxOutput SoftmaxActivation Concat elemwise_add add_n transpose slice RNN _contrib_BatchNormWithReLU""")
-
-# The first input that never takes a gradient: running statistics, indices, labels and lengths.
-_FIRST_PLAIN_INPUT = {
-    **dict.fromkeys(("BatchNorm", "BatchNorm_v1", "_contrib_SyncBatchNorm", "_contrib_BatchNormWithReLU"), 3),
-    **dict.fromkeys(_names("take batch_take pick gather_nd SequenceMask SequenceLast SequenceReverse"), 1),
-    **dict.fromkeys(("CTCLoss", "softmax_cross_entropy"), 1),
+_BATCH_NORMS = "BatchNorm BatchNorm_v1 _contrib_SyncBatchNorm _contrib_BatchNormWithReLU"
+_CUDNN = "Convolution Deconvolution Pooling BatchNorm BilinearSampler SpatialTransformer"
+_NAMES = {
+    Trait.HELD: """BlockGrad argmax argmax_channel argmin argsort one_hot ceil fix floor rint round sign trunc
+        ones_like zeros_like shape_array size_array logical_not _logical_and _logical_and_scalar _logical_or
+        _logical_or_scalar _logical_xor _logical_xor_scalar _equal _equal_scalar _not_equal _not_equal_scalar _greater
+        _greater_scalar _greater_equal _greater_equal_scalar _lesser _lesser_scalar _lesser_equal _lesser_equal_scalar
+        broadcast_equal broadcast_not_equal broadcast_greater broadcast_greater_equal broadcast_lesser
+        broadcast_lesser_equal broadcast_logical_and broadcast_logical_or broadcast_logical_xor
+        _contrib_MultiBoxDetection _contrib_MultiBoxPrior _contrib_MultiBoxTarget _contrib_MultiProposal
+        _contrib_Proposal _contrib_arange_like _contrib_bipartite_matching _contrib_box_encode _contrib_box_iou
+        _contrib_index_array _npi_argmax _npi_argmin _npi_around _npi_ceil _npi_fix _npi_floor _npi_rint _npi_sign
+        _npi_trunc _npi_full_like _npi_isfinite _npi_isinf _npi_isnan _npi_logical_not _npi_equal _npi_equal_scalar
+        _npi_not_equal _npi_not_equal_scalar _npi_greater _npi_greater_scalar _npi_greater_equal
+        _npi_greater_equal_scalar _npi_less _npi_less_scalar _npi_less_equal _npi_less_equal_scalar _npx_nonzero""",
+    Trait.SAMPLE: """_random_exponential _random_exponential_like _random_gamma _random_gamma_like _random_normal
+        _random_normal_like _random_poisson _random_poisson_like _random_uniform _random_uniform_like _random_randint
+        _random_negative_binomial _random_negative_binomial_like _random_generalized_negative_binomial
+        _random_generalized_negative_binomial_like _sample_exponential _sample_gamma _sample_multinomial _sample_normal
+        _sample_negative_binomial _sample_generalized_negative_binomial _sample_poisson _sample_uniform
+        _sample_unique_zipfian _shuffle""",
+    Trait.DRAWS: """_npi_bernoulli _npi_choice _npi_exponential _npi_gamma _npi_gumbel _npi_logistic _npi_multinomial
+        _npi_normal _npi_normal_n _npi_pareto _npi_powerd _npi_rayleigh _npi_uniform _npi_uniform_n _npi_weibull""",
+    Trait.LOSS_LAYER: """SoftmaxOutput LinearRegressionOutput LogisticRegressionOutput MAERegressionOutput SVMOutput
+        MakeLoss make_loss""",
+    Trait.ALTERS_GRADIENT: "_contrib_gradientmultiplier _contrib_round_ste _contrib_sign_ste IdentityAttachKLSparseReg",
+    Trait.DEPENDS_ON_MODE: f"{_BATCH_NORMS} Dropout",
+    Trait.CUDNN_SWITCH: _CUDNN,
+    Trait.VENDOR_KERNEL: f"""{_CUDNN} FullyConnected Activation LeakyReLU LRN LayerNorm softmax log_softmax
+        SoftmaxOutput SoftmaxActivation Concat elemwise_add add_n transpose slice RNN _contrib_BatchNormWithReLU""",
+    Trait.SATURATES: "tanh sigmoid softmax softmin log_softmax softmax_cross_entropy _npi_tanh _npx_sigmoid",
+    Trait.STATISTICS: _BATCH_NORMS,
+    Trait.INDEXED: """take batch_take pick gather_nd SequenceMask SequenceLast SequenceReverse CTCLoss
+        softmax_cross_entropy""",
+    Trait.LOOKUP: "Embedding _contrib_SparseEmbedding",
 }
+TABLE = frozenset((operator, trait) for trait, names in _NAMES.items() for operator in names.split())
+
+
+def has(operator: str, trait: Trait) -> bool:
+    return (operator, trait) in TABLE
 
 
 def takes_gradient(operator: str, position: int) -> bool:
-    if operator in ("Embedding", "_contrib_SparseEmbedding"):
+    if has(operator, Trait.LOOKUP):
         return position == 1
-    return position < _FIRST_PLAIN_INPUT.get(operator, position + 1)
+    return position < 3 if has(operator, Trait.STATISTICS) else position == 0 or not has(operator, Trait.INDEXED)
 
 
 def is_held(operator: str, attributes: Mapping[str, str]) -> bool:
-    name = operator.removesuffix("_scalar")
-    for prefix in ("_contrib_", "_npi_", "_npx_", "broadcast_", "_"):
-        name = name.removeprefix(prefix)
-    if name == "topk":
+    if operator == "topk":
         return attributes.get("ret_typ", "indices") in ("indices", "mask")
-    if name == "Cast":
+    if operator == "Cast":
         return "float" not in attributes["dtype"]
-    return name in _HELD or name in _COMPARISONS
+    return has(operator, Trait.HELD)
 
 
 def is_sample(operator: str, attributes: Mapping[str, str]) -> bool:
-    """Whether it returns random numbers through which no gradient flows."""
-    if operator.startswith("_random_pdf_") or is_set(attributes, "get_prob"):
-        return False
-    return operator.startswith(("_random_", "_sample_")) or operator == "_shuffle"
+    return has(operator, Trait.SAMPLE) and not is_set(attributes, "get_prob")
+
+
+def is_random(operator: str) -> bool:
+    """Whether it draws random numbers other than a dropout mask."""
+    return has(operator, Trait.SAMPLE) or has(operator, Trait.DRAWS)
 
 
 def draws(operator: str, attributes: Mapping[str, str], training: bool) -> bool:
@@ -68,15 +98,11 @@ def draws(operator: str, attributes: Mapping[str, str], training: bool) -> bool:
         return float(attributes.get("p", 0.5)) > 0 and (training or attributes.get("mode") == "always")
     if operator == "RNN":
         return training and float(attributes.get("p", 0)) > 0 and int(attributes["num_layers"]) > 1
-    if operator.startswith("_npi_"):
-        return operator.removeprefix("_npi_") in _NUMPY_DRAWS
-    return is_sample(operator, attributes) or operator == "_sample_multinomial"
+    return is_random(operator)
 
 
 def saturates(operator: str, attributes: Mapping[str, str]) -> bool:
-    """Whether its backward pass works from its rounded output, and so loses a derivative near zero."""
-    name = attributes.get("act_type", operator).removeprefix("_npi_").removeprefix("_npx_")
-    return name in ("tanh", "sigmoid", "elu", "selu", "softmax", "softmin", "log_softmax", "softmax_cross_entropy")
+    return has(operator, Trait.SATURATES) or attributes.get("act_type") in ("tanh", "sigmoid", "elu", "selu")
 
 
 def is_set(attributes: Mapping[str, str], name: str) -> bool:

@@ -3,7 +3,7 @@ import importlib.util
 import pytest
 
 if importlib.util.find_spec("mxnet") is None:
-    collect_ignore_glob = ["test_*.py"]
+    collect_ignore_glob = ["*"]  # `make test-gluon` runs these, in environments of their own
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,7 @@
 """Nets for the tests. Each builder in HEALTHY returns (net, loss_fn, batch)."""
 
+import itertools
+
 import mxnet as mx
 import numpy as np
 from mxnet import autograd, gluon, nd
@@ -9,6 +11,7 @@ IS_LAST_RELEASE = mx.__version__ == "1.9.1"
 HAS_MKLDNN = mx.runtime.Features().is_enabled("MKLDNN")
 CLASSES = 5
 HEALTHY = {}
+_NUMBERS = itertools.count()
 
 
 def healthy(build):
@@ -64,6 +67,46 @@ def faulty(factor=1.0, everywhere=False, ctx=None):
     """low_weight and low_bias are behind the fault; top_weight and top_bias are not."""
     layers = nn.Dense(7, "tanh", prefix="low_"), Fault(factor, everywhere), nn.Dense(CLASSES, prefix="top_")
     return chain(*layers, ctx=ctx), cross_entropy, samples(12, 6)
+
+
+def function(forward, backward):
+    """An autograd.Function of one input. `backward` takes the incoming gradient and that input."""
+
+    class Kernel(autograd.Function):
+        def forward(self, x):
+            self.x = x
+            return forward(x)
+
+        def backward(self, gradient):
+            return backward(gradient, self.x)
+
+    return nn.Lambda(lambda x: Kernel()(x))
+
+
+def custom(forward, backward, need_top_grad=True):
+    """A CustomOp of one input, which writes its own buffers: `forward(out, x)` and `backward(out, gradient, x)`."""
+
+    class Kernel(mx.operator.CustomOp):
+        def forward(self, is_train, req, in_data, out_data, aux):
+            forward(out_data[0], in_data[0])
+
+        def backward(self, req, out_grad, in_data, out_data, in_grad, aux):
+            backward(in_grad[0], out_grad[0], in_data[0])
+
+    class Properties(mx.operator.CustomOpProp):
+        def __init__(self):
+            super().__init__(need_top_grad)
+
+        def create_operator(self, ctx, shapes, dtypes):
+            return Kernel()
+
+    mx.operator.register(name := f"kernel{next(_NUMBERS)}")(Properties)
+    return nn.HybridLambda(lambda F, x: F.Custom(x, op_type=name))
+
+
+def around(layer, **hybridize):
+    """low_weight and low_bias are behind the layer."""
+    return classifier(nn.Dense(8, prefix="low_"), layer, **hybridize)
 
 
 def convolutional(**hybridize):

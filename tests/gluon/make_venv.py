@@ -1,10 +1,12 @@
-"""Creates an environment with one MXNet release, or says why this platform cannot have it.
+"""Creates an environment with one MXNet release, or fails with the reason why this platform cannot have it.
 
 usage: python make_venv.py DIRECTORY REQUIREMENT
-DIRECTORY/ready exists afterwards only if the release is installed. Any other failure exits with an error.
+DIRECTORY/ready exists afterwards only if the release is installed. With ALLOW_MISSING_MXNET=1, a release that has no
+wheel for this platform is left out, and said to be. Any other failure is still an error.
 """
 
 import hashlib
+import os
 import platform
 import subprocess
 import sys
@@ -32,7 +34,10 @@ def main(directory: Path, requirement: str) -> None:
         return
     ready.unlink(missing_ok=True)
     if reason := missing_wheel(requirement):
-        print(f"Skipping {requirement}: {reason}.")
+        message = f"The Gluon backend is NOT TESTED on {requirement}: {reason}."
+        if os.environ.get("ALLOW_MISSING_MXNET") != "1":
+            sys.exit(f"{message} To go on without it, run make with ALLOW_MISSING_MXNET=1.")
+        print(message)
         return
     print(f"Installing {requirement} into {directory}", flush=True)
     venv.create(directory, with_pip=True)

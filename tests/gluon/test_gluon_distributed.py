@@ -57,7 +57,9 @@ def test_one_rank_skips_and_the_other_is_not_held_up():
     assert (first[0], second[0]) == ([], [[1, 0, "sign_flip"], [1, 1, "nonfinite"]])
     for _, notices, finite in first, second:
         assert finite
-        assert ["training is distributed" in notice for notice in notices] == [True]
+        assert len(notices) == 2
+        assert "training is distributed" in notices[0]
+        assert "update_on_kvstore=False" in notices[1]
 
 
 def test_stand_in_for_horovods_trainer(monkeypatch):

@@ -1,0 +1,62 @@
+"""Finds a spike in the gradient norm. On request it runs the step again, to tell the data from the machine."""
+
+import math
+from functools import partial
+
+from gradwatch._core.causes import Cause
+from gradwatch._core.checks import Finding, Request, Result
+from gradwatch._core.errors import NotCheckable, contained, foreign
+from gradwatch._core.spikes import Spikes, spike_notice
+from gradwatch._gluon import arrays
+from gradwatch._gluon.capture import private
+from gradwatch._gluon.capture.norms import Norms
+from gradwatch._gluon.replay import isolation
+from gradwatch._gluon.replay.rerun import rerun
+from gradwatch._numerics.gap import Gap, norm
+from gradwatch._numerics.tolerances import FLOOR, MOST_ROLLS, STEADY
+from gradwatch._numerics.verdict import Verdict
+
+PATH = "repeat"
+
+
+class SpikeCheck:
+    def __init__(self) -> None:
+        self._spikes = Spikes()
+
+    def run(self, recording: Norms, request: Request) -> Result:
+        result = Result()
+        if factor := self._spikes.factor(recording.total * recording.scale):
+            result.notices.append(spike_notice(recording.step, factor, list(recording.parameters), recording.norms))
+            if request.options.rerun_spikes:
+                with contained("running a spike again", result.notices.append):
+                    result.findings += isolation.aside(partial(_transient, recording))
+        return result
+
+
+def _transient(norms: Norms) -> list[Finding]:
+    """Finds nothing if the spike comes again."""
+    if not (norms.batches and norms.batches.kept) or norms.batches.is_partial or norms.batches.losses:
+        raise NotCheckable(
+            "compute the whole loss, scaling included, through watch.forward, and call backward on that."
+        )
+    live = {
+        name: sum(map(arrays.flat, private.gradient_arrays(parameter)))
+        for (name, parameter), present in zip(norms.parameters.items(), norms.present, strict=True)
+        if present
+    }
+    for seed in range(MOST_ROLLS):  # other dropout masks may hide the feature that carries the spike
+        with foreign("the step"):
+            again = rerun(norms.net, norms.batches.kept, seed)
+        gaps = {name: Gap.between(live[name], again.gradients[name]) for name in live if name in again.gradients}
+        if math.hypot(*(gap.norm for gap in gaps.values())) <= STEADY * math.hypot(
+            *map(norm, again.gradients.values())
+        ):
+            return []
+        if again.is_random:
+            raise NotCheckable("the step draws random numbers, which may be its cause. Draw them in the data loader.")
+        calls = [call for ended in again.passes for call in ended.recording.calls]
+        if not any(call.label == "Dropout" or call.lost_dropout or call.seeded for call in calls):
+            break
+    wrong = [name for name, gap in gaps.items() if gap.scale > STEADY]
+    faults = [Verdict(name, PATH, gaps[name], math.nan, FLOOR, gaps[name].kind, persistent=False) for name in wrong]
+    return [Finding(faults, Cause())]

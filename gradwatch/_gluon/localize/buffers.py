@@ -1,0 +1,48 @@
+"""Finds a kernel whose result depends on what its buffers held: it adds into one, or leaves part of one unwritten."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from gradwatch._core.causes import Cause
+from gradwatch._gluon import arrays
+from gradwatch._gluon.capture.private import Array
+from gradwatch._gluon.localize.causes import cause_in
+from gradwatch._gluon.replay.engine import OperatorBackward, Replay
+from gradwatch._gluon.replay.kernels import TRAINING, Settings
+from gradwatch._numerics.gap import Gap, Vector
+from gradwatch._numerics.tolerances import CERTAIN, FLOOR
+
+DIRTY = Settings(fill=1000.0)  # finite, since `buffer *= 0` may be meant to clear one, and within float16's range
+
+
+def dirty_inputs(replay: Replay, step: OperatorBackward, is_clean: bool = False) -> tuple[list[int], Cause]:
+    """The inputs whose gradient changes when the kernel is given dirty buffers in place of zeroed ones.
+
+    `is_clean` says that `step` was itself computed with training's settings.
+    """
+    call, wanted = step.call, list(step.gradients)
+
+    def vectors(outputs: Sequence[Array], gradients: Mapping[int, Array]) -> dict[int | None, Vector]:
+        found: dict[int | None, Vector] = {position: arrays.flat(array) for position, array in gradients.items()}
+        if call.is_users:  # only the user's kernels can be handed their forward pass's buffers
+            found[None] = np.concatenate([arrays.flat(outputs[position]) for position in step.incoming])
+        return found
+
+    def results(settings: Settings) -> dict[int | None, Vector]:
+        return vectors(*replay.kernels.backward(call, step.inputs, step.incoming, wanted, settings))
+
+    dirty, clean = results(DIRTY), vectors(step.outputs, step.gradients) if is_clean else results(TRAINING)
+    gaps = {key: Gap.between(dirty[key], values) for key, values in clean.items()}
+    changed = [key for key, gap in gaps.items() if gap.error > FLOOR and gap.distance > FLOOR * DIRTY.fill]
+    if changed:  # a kernel that differs from run to run is another matter
+        again = results(TRAINING)
+        changed = [
+            key for key in changed if gaps[key].distance > CERTAIN * Gap.between(again[key], clean[key]).distance
+        ]
+    advice = "so the result depends on what that memory held before"
+    if None in changed:
+        return wanted, cause_in(call, f"its forward pass adds into an output or leaves part of it unwritten, {advice}")
+    positions = [key for key in changed if key is not None]
+    which = f"the gradient of input {' and '.join(map(str, positions))} (counting from 0)"
+    return positions, cause_in(call, f"it adds into {which} or leaves part of it unwritten, {advice}")

@@ -1,0 +1,81 @@
+"""A backward pass with its replay, as the checks get it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+import mxnet as mx
+
+from gradwatch._core.checks import Result
+from gradwatch._core.records import Notice, Skipped, list_names
+from gradwatch._gluon import arrays
+from gradwatch._gluon.capture.recording import BackwardPass, Recording
+from gradwatch._gluon.replay.engine import Replay, agree
+from gradwatch._gluon.replay.user_code import on_copies
+from gradwatch._numerics.gap import Gap, Gradients
+
+_STAND_IN = "gradwatch checks a repeat of the step instead of training's own gradients"
+
+
+@dataclass(frozen=True)
+class Replayed:
+    replay: Replay
+    observed: Gradients
+    """Training's gradients where a replay computes the same function, and a repeat's where it does not."""
+    is_first: bool
+    """Of the backward passes before one update."""
+
+
+@contextmanager
+def replay_of(recording: Recording) -> Iterator[Replay]:
+    """Inside `isolation.aside`. Only the user's own operators can read the net's parameters."""
+    runs_user_code = any(call.is_users or call.subgraphs for call in recording.calls)
+    with (
+        mx.util.np_array(False),
+        mx.np_shape(recording.numpy_shapes),
+        on_copies() if runs_user_code else nullcontext(),
+        arrays.kernel_errors("the replay"),
+    ):
+        replay = Replay(recording)
+        replay.require_memory()
+        yield replay
+
+
+def comparable(ended: BackwardPass, replay: Replay) -> tuple[Gradients, Result]:
+    """The gradients to check, and what the user is to be told where those are not training's own."""
+    losses = [replay.anchors[head] for head in ended.recording.heads]
+    hidden_draws, live = ended.recording.hidden_draws, ended.gradients
+    if not hidden_draws and not ended.hidden and all(map(agree, ended.losses, losses)):
+        return live, Result()
+    repeat, losses = replay.whole()
+    if hidden_draws:
+        unchanged = all(Gap.between(live[name], repeat[name]).error < 1e-6 for name in live)
+        if unchanged and all(call.lost_dropout for call in hidden_draws):
+            text = (
+                f"dropout= has no effect in {hidden_draws[0].site.block}: this MXNet kernel ignores it. "
+                "Stack single layers with nn.Dropout between them."
+            )
+        else:
+            text = (
+                f"MXNet does not show the random numbers of {list_names([*{call.name: 0 for call in hidden_draws}])} "
+                f"here, so {_STAND_IN}, with other draws (none inside a recurrent layer). That finds wrong kernels "
+                "but not one-off faults. nn.Dropout shows its mask on the CPU, unless it is hybridized with "
+                "static_alloc."
+            )
+        observed, result = repeat, Result(notices=[Notice(text)])
+    elif not all(map(agree, ended.losses, losses)):
+        text = (
+            f"a replay gives another loss than training did, so {_STAND_IN}. "
+            "Look for an array that is changed in place during the forward pass."
+        )
+        observed, result = repeat, Result(notices=[Notice(text)])
+    else:
+        observed, result = {name: (repeat if name in ended.hidden else live)[name] for name in live}, Result()
+    if ended.hidden:
+        reason = (
+            "part of the gradient comes through calls that cannot be replayed (autograd.grad, a block inside an "
+            "autograd.Function, or a graph from before the last update). The rest is checked in a repeat."
+        )
+        result.skipped.append(Skipped(reason, None, tuple(sorted(ended.hidden))))
+        result.uncovered = dict.fromkeys(ended.hidden, reason)
+    return observed, result

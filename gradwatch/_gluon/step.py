@@ -1,0 +1,61 @@
+"""Takes the backward passes before one update through the checks, each as it ends, and adds up the results."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gradwatch._core.causes import Cause
+from gradwatch._core.checks import Request, Result
+from gradwatch._core.errors import contained
+from gradwatch._core.records import Skipped
+from gradwatch._gluon.capture.recording import BackwardPass
+from gradwatch._gluon.checks import Checks
+from gradwatch._gluon.checks.skipping import skipping
+from gradwatch._gluon.localize.nonfinite import explain_nonfinite
+from gradwatch._gluon.replay.replayed import Replayed, comparable, replay_of
+
+MOST_PASSES = 64  # of one accumulation window
+_NONFINITE = "a gradient was NaN or infinite, so there was nothing to compare. See that alert."
+
+
+class CheckedStep:
+    def __init__(self, checks: Checks, request: Request) -> None:
+        self.request = request
+        self.result = Result()
+        self.trained: set[str] = set()
+        self.nonfinite: Cause | None = None
+        """Why a pass left a NaN or Inf. Whether that is an alert is known only at the update."""
+        self.passes = 0
+        self._checks = checks
+        self._missed: set[str] = set()
+
+    @property
+    def is_full(self) -> bool:
+        return self.passes > MOST_PASSES
+
+    def add(self, ended: BackwardPass, names: Sequence[str]) -> None:
+        """Call it through `isolation.aside`. `names` are the parameters to compare."""
+        self.passes += 1
+        self.trained |= ended.trained
+        if self.is_full:
+            self.result.skipped.append(Skipped(f"only the first {MOST_PASSES} backward passes of a step are replayed"))
+            return
+        # A buffer that an earlier pass left wrong starts this one wrong, so comparing it again would say nothing.
+        wrong = {verdict.parameter for verdict in self.result.verdicts if verdict.kind and self.passes > 1}
+        wrong &= {leaf.parameter for leaf in ended.recording.leaves if leaf.grad_req == "add"}
+        found = Result()
+        if ended.nonfinite:
+            found.uncovered = dict.fromkeys(ended.trained, _NONFINITE)
+            if self.nonfinite is None:
+                self.nonfinite = Cause()
+                with contained("the search for a NaN's origin", found.notices.append):
+                    self.nonfinite = explain_nonfinite(ended)
+        else:
+            request = replace(self.request, names=[name for name in names if name not in wrong])
+            with skipping(None, found), replay_of(ended.recording) as replay:
+                observed, found_first = comparable(ended, replay)
+                found.add(found_first)
+                found.add(self._checks.run(Replayed(replay, observed, self.passes == 1), request))
+        # A parameter is covered only if every pass that gave it a gradient was compared in full.
+        self._missed |= (ended.trained - found.covered - wrong) | set(found.uncovered)
+        self.result.add(found)
+        self.result.covered -= self._missed

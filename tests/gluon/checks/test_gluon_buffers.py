@@ -1,0 +1,66 @@
+"""Kernels whose result depends on what their buffers held."""
+
+import pytest
+from gluon_nets import around, chain, custom, function
+from mxnet import nd
+from mxnet.gluon import nn
+
+import gradwatch
+
+
+def write(out, value):
+    out[:] = value
+
+
+def add(out, value):
+    out[:] += value
+
+
+def write_part(out, value):
+    out[1:] = value[1:]
+
+
+def write_nonzero(out, value):
+    """Right for a zeroed buffer, like the backward pass of a ReLU that skips the dead units."""
+    out[:] = nd.where(value != 0, value, out)
+
+
+def relu(store_output, store_gradient):
+    return custom(lambda out, x: store_output(out, x.relu()), lambda out, g, x: store_gradient(out, g * (x > 0)))
+
+
+def blamed(report):
+    return {(alert.parameter, (alert.operation or "")[:6].lower()) for alert in report.alerts}
+
+
+BEHIND = {("low_weight", "kernel"), ("low_bias", "kernel")}
+
+
+@pytest.mark.parametrize("hybridized", [False, True])
+@pytest.mark.parametrize("store", [add, write_part, write_nonzero])
+@pytest.mark.parametrize("in_forward", [False, True])
+def test_a_custom_operator_that_does_not_overwrite_is_found(in_forward, store, hybridized):
+    layer = relu(store, write) if in_forward else relu(write, store)
+    assert blamed(gradwatch.check(*around(layer, active=hybridized))) >= BEHIND
+
+
+def test_one_that_overwrites_is_quiet():
+    report = gradwatch.check(*around(relu(write, write)))
+    assert not (report.alerts or report.notices)
+
+
+def test_one_that_adds_into_a_parameters_zeroed_buffer_is_found():
+    """Its own gradient is right here, so only the dirty repeat can show it."""
+    net, layer = chain(nn.Dense(3, in_units=2, use_bias=False, prefix="low_")), relu(write, add)
+    report = gradwatch.check(net, lambda net, batch: layer(net[0].weight.data()).square(), None)
+    assert [(alert.parameter, alert.path) for alert in report.alerts] == [("low_weight", "repeat")]
+    assert "adds into the gradient of input 0" in report.alerts[0].message
+
+
+@pytest.mark.parametrize("store", [add, write_nonzero])
+def test_a_function_that_fills_an_empty_array_is_found(store):
+    def backward(gradient, x):
+        store(out := nd.empty(x.shape, dtype=x.dtype), gradient * (x > 0))
+        return out
+
+    assert blamed(gradwatch.check(*around(function(nd.relu, backward)))) == BEHIND
