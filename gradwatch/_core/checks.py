@@ -42,6 +42,8 @@ class Result:
     """By parameter, a reason for missing coverage that is listed, but is worth no notice."""
     scalars: dict[str, float] = field(default_factory=dict)
     """Further curves for the dashboard, by tag."""
+    failed: bool = False
+    """A check ended in an error, so what it would have left uncovered is not known."""
 
     def add(self, other: "Result") -> None:
         self.verdicts += other.verdicts
@@ -51,6 +53,7 @@ class Result:
         self.covered |= other.covered
         self.uncovered |= other.uncovered
         self.scalars |= other.scalars
+        self.failed |= other.failed
 
 
 def unmeasured(names: Iterable[str], kind: Kind = "nonfinite", path: str = SENTINEL) -> list[Verdict]:
@@ -99,6 +102,10 @@ class Runner(Generic[Recording]):
         self._checks = [(row, row.make()) for row in table]
         self._found_fault: set[str] = set()
 
+    @property
+    def checks(self) -> list[Check[Recording]]:
+        return [check for _, check in self._checks]
+
     def cost(self, request: Request) -> float:
         return sum(row.cost for row, _ in self._checks if self._is_due(row, request))
 
@@ -107,7 +114,7 @@ class Runner(Generic[Recording]):
         total = Result()
         for row, check in self._checks:
             if self._is_due(row, request):
-                with contained(f"the {row.name} check", total.notices.append):
+                with contained(f"the {row.name} check", lambda notice: total.add(Result(notices=[notice], failed=True))):
                     result = check.run(recording, request)
                     total.add(result)
                     if any(not finding.cause.deliberate for finding in result.findings):

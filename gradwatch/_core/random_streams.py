@@ -4,6 +4,7 @@ Saving all generators would rewind those of other threads, such as a prefetching
 thread enters is searched for the generators that it names, and only those are saved.
 """
 
+import pickle
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -37,6 +38,10 @@ class RandomStreams:
     @property
     def used(self) -> bool:
         return bool(self._saved)
+
+    def moved(self) -> bool:
+        """Whether anything has been drawn from the saved generators."""
+        return any(_as_bytes(read()) != _as_bytes(state) for read, _, state in self._saved.values())
 
     def rewind(self) -> None:
         for _, write, state in self._saved.values():
@@ -80,3 +85,7 @@ class RandomStreams:
                     for table in (kind.__dict__, vars(value)):
                         following += [table[name] for name in names if name in table]
             values = following
+
+
+def _as_bytes(state: Any) -> bytes:
+    return pickle.dumps(state.tolist() if hasattr(state, "tolist") else state)

@@ -4,6 +4,8 @@ import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 
+from gradwatch._core.causes import SENTINEL
+from gradwatch._core.checks import unmeasured
 from gradwatch._core.records import Alert
 from gradwatch._numerics.update import PATH as UPDATE
 from gradwatch._numerics.verdict import Verdict
@@ -73,14 +75,18 @@ class Curves:
         alerted = dict.fromkeys((alert.parameter, alert.path == UPDATE) for alert in alerts)
         # A difference that is ignored or deliberate leaves the curves calm.
         shown = [v for v in verdicts if ((v.parameter, v.path == UPDATE) in alerted if v.kind else not v.blind)]
-        for verdict in shown:
+        unmeasured_paths = {alert.path: alert for alert in alerts if alert.path != SENTINEL}
+        for path in {verdict.path for verdict in shown if verdict.kind}:
+            unmeasured_paths.pop(path, None)
+        stand_ins = [unmeasured([each.parameter], each.kind, each.path)[0] for each in unmeasured_paths.values()]
+        for verdict in [*shown, *stand_ins]:
             if _excess(verdict) >= _excess(self._worst_by_path.setdefault(verdict.path, verdict)):
                 self._worst_by_path[verdict.path] = verdict
         self._totals.update(totals)
         values = dict(self._totals)
         for path, worst in self._worst_by_path.items():
-            values[f"relative_error/{path}"] = worst.gap.error
-            values[f"cosine/{path}"] = worst.gap.cosine
+            if worst.kind == "nonfinite" or not math.isnan(worst.gap.error):
+                values[f"relative_error/{path}"], values[f"cosine/{path}"] = worst.gap.error, worst.gap.cosine
             values[f"excess/{path}"] = _excess(worst)
         excess = max(map(_excess, self._worst_by_path.values()), default=0.0)
         self._checks.add(self._step, values, excess, faulty=excess > 1)

@@ -65,34 +65,40 @@ class _Sheet:
         return Picture(png.getvalue(), *self.image.size)
 
 
-def verdict_card(tone: str, title: str, facts: Sequence[str], grid: Grid | None) -> Picture:
-    """In large letters, since TensorBoard shrinks it to the width of a chart."""
-    sheet = _Sheet(560, 450)
+def verdict_card(tone: str, title: str, facts: Sequence[str], grid: Grid | None, step: int) -> Picture:
+    """Twice the size at which TensorBoard shows it."""
+    sheet = _Sheet(620, 430)
+
+    def bold(x: int, y: int, text: str, anchor: str = "lm", size: int = 24, colour: str = INK) -> None:
+        for offset in (0, 1):  # TensorBoard drops every second pixel, and with them thin strokes
+            sheet.text(x + offset, y, text, anchor, size, colour)
+        sheet.text(x, y + 1, text, anchor, size, colour)
+
     lines = _wrapped(title, 32)[:3]
-    top = 28 + 40 * len(lines)
-    sheet.pen.rectangle((0, 0, 560, top), TONES[tone])
+    top = 24 + 40 * len(lines)
+    sheet.pen.rectangle((0, 0, 620, top), TONES[tone])
     for number, line in enumerate(lines):
-        sheet.text(20, 34 + 40 * number, line, size=32, colour="white")
-    for number, line in enumerate([line for fact in facts for line in _wrapped(fact, 24)][: (280 - top) // 32]):
-        sheet.text(20, top + 28 + 32 * number, line, size=24)
+        bold(20, 32 + 40 * number, line, size=32, colour="white")
+    for number, line in enumerate([line for fact in facts for line in _wrapped(fact, 24)][: (268 - top) // 32]):
+        bold(20, top + 28 + 32 * number, line)
     if grid:  # unlike a curve, it shows a lone alert whatever the smoothing
         columns = grid.cells.shape[1]
-        sheet.cells(20, 298, grid.cells.max(axis=0, keepdims=True), 520 // columns, 34)
-        sheet.text(20, 350, f"step {grid.first_step:,}", size=21)
-        sheet.text(20 + 520 // columns * columns, 350, f"{grid.first_step + grid.steps - 1:,}", "rm", size=21)
-    sheet.pen.rectangle((0, 372, 560, 450), "#f0f2f5")
-    sheet.text(20, 396, "Next: the Custom Scalars and Text tabs, or", size=24)
-    sheet.text(20, 427, "gradwatch report LOG_DIR --html run.html", size=24)
+        sheet.cells(20, 284, grid.cells.max(axis=0, keepdims=True), 580 // columns, 32)
+        bold(20, 334, f"step {grid.first_step:,}", size=22)
+        bold(20 + 580 // columns * columns, 334, f"{step:,}", "rm", size=22)
+    sheet.pen.rectangle((0, 354, 620, 430), "#f0f2f5")
+    bold(20, 377, "Next: the Custom Scalars and Text tabs, or")
+    bold(20, 407, "gradwatch report LOG_DIR --html run.html")
     return sheet.picture()
 
 
 def _wrapped(text: str, size: int) -> list[str]:
     lines: list[str] = []
     for word in _spelled(text).split():
-        if lines and _width(f"{lines[-1]} {word}", size) <= 520:
+        if lines and _width(f"{lines[-1]} {word}", size) <= 580:
             lines[-1] += f" {word}"
         else:
-            lines.append(shortened(word, 920 // size))
+            lines.append(shortened(word, 1000 // size))
     return lines
 
 

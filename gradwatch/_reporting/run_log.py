@@ -175,7 +175,9 @@ class RunLog:
     def _write_card(self, step: int) -> None:
         current, causes = self._summarise(), group_by_cause(self._kept_alerts)
         words = wording.tone(current), wording.headline(current, causes), wording.key_facts(current, causes)
-        self._draw(step, VERDICT, partial(drawing.verdict_card, *words, self._heat_map.grid()))
+        if self._step is not None:
+            self._heat_map.reach(self._step)
+        self._draw(step, VERDICT, partial(drawing.verdict_card, *words, self._heat_map.grid(), step))
 
     def _write_heat_map(self) -> None:
         if self._step is not None:

@@ -28,7 +28,7 @@ def parse(text: bytes, record: type[Record], source: str) -> Record:
     if not isinstance(values, dict) or "version" not in values:
         raise Damaged(f"{source} has no format version")
     if values["version"] != FORMAT_VERSION:
-        raise ValueError(f"{source} has format version {values['version']}; upgrade gradwatch to read it")
+        raise ValueError(f"{source} has format version {values['version']!r}; upgrade gradwatch to read it")
     found = {}
     for field in fields(record):  # type: ignore[arg-type]
         found[field.name] = values.get(field.name, [] if field.default_factory is list else None)

@@ -180,9 +180,10 @@ def test_the_update_joins_its_steps_check_or_stands_alone(tmp_path):
     assert Page(logs.texts(tmp_path, "gradwatch/status")[1]).text.startswith("Wrong updates, first at step 1")
 
 
-def test_a_fault_without_a_measured_error_lies_above_the_threshold(tmp_path):
+@pytest.mark.parametrize("faults", [[], unmeasured(["head.weight"], "diverged", "reduction")])
+def test_a_fault_without_a_measured_error_lies_above_the_threshold(tmp_path, faults):
     monitor = monitor_in(tmp_path)
-    verdicts = [right("stem.bias", path="reduction"), *unmeasured(["head.weight"], "diverged", "reduction")]
+    verdicts = [right("stem.bias", path="reduction"), *faults]
     monitor.settle([Outcome(0, None, verdicts, [Alert("diverged", 0, "head.weight", "reduction", "differs")])])
     monitor.close()
     assert logs.scalars(tmp_path)["gradwatch/excess/reduction"][0] > 1

@@ -1,0 +1,256 @@
+"""Reads, during a live backward pass, the gradient that enters and leaves each recorded node."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import Node as AutogradNode
+from torch.autograd.graph import get_gradient_edge
+
+from gradwatch._torch import private
+from gradwatch._torch.capture.edges import AutogradEdge, walk
+from gradwatch._torch.capture.intercept import leave_stack
+from gradwatch._torch.capture.nodes import Nodes
+from gradwatch._torch.model import Model, Site
+from gradwatch._torch.recording import Call, Edge, Kind, Live, Node, Recording, add_to, ancestors, values_of
+from gradwatch._torch.tensors import address, copy_of, fingerprint, is_ordinary, relative_distance
+
+Guard = Callable[..., Any]
+"""Calls a function with arguments, and keeps its failure out of the training."""
+_SIDE_OUTPUT = (
+    "compiled code hands a part of the loss out through an attribute, so it cannot be matched with eager mode. "
+    "Return that tensor from the compiled call."
+)
+_Slots = Sequence[Tensor | None]
+
+
+class _Hook:
+    """A class of its own, so that the user's hooks can be told from gradwatch's."""
+
+    def __init__(self, guard: Guard, *call: Any) -> None:
+        self._guard, self._call = guard, call
+
+    def __call__(self, *gradients: _Slots) -> None:
+        self._guard(*self._call, *gradients)
+
+
+class LivePass:
+    def __init__(
+        self,
+        nodes: Nodes,
+        model: Model,
+        guard: Guard,
+        roots: Sequence[Any],
+        gradients: Sequence[Tensor],
+        targets: Sequence[Any],
+        outer: "LivePass | None",
+    ) -> None:
+        """`targets` are the `inputs=` of the call, if any. `outer` is the pass that this one runs inside."""
+        self._nodes, self._guard, self._handles = nodes, guard, ExitStack()
+        starts = [get_gradient_edge(root) if isinstance(root, Tensor) else root for root in roots]
+        edges = [
+            nodes.autograd.of(root) if isinstance(root, Tensor) else nodes.autograd.of_autograd(root.node, root.output_nr)
+            for root in roots
+        ]
+        reached = ancestors(edges)
+        self._targets = [nodes.autograd.of(each) if isinstance(each, Tensor) else None for each in targets]
+        chosen = set(self._targets)
+        leaves = [node for node in reached if node.kind is Kind.LEAF and (not targets or (node, 0) in chosen)]
+        self.recording = Recording(model, reached, {}, leaves, nodes.complete, nodes.site())
+        self.recording.losses = [fingerprint(root) for root in roots if isinstance(root, Tensor)]
+        for node in reached:
+            if node.region and any(graph in self.recording.upstream for graph in node.region.graphs):
+                node.kind, node.name = Kind.UNRECORDED, _SIDE_OUTPUT
+        self.inside: Node | None = None
+        """The kernel whose backward is running."""
+        self.is_paused = False
+        self._live = self.recording.live
+        self._live.update({node: Live() for node in reached})
+        self._live.update({graph: Live() for node in reached if node.region for graph in node.region.graphs})
+        self._sent: dict[Edge, tuple[object, Tensor] | None] = {}
+        self._waiting: dict[Edge, int] = {}
+        self._entered: dict[int, tuple[object, Tensor]] = {}
+        self._waited: dict[Edge, int] = {}
+        self._inner: dict[Edge, Tensor] = {}
+        if outer and outer.inside:
+            self.recording.enclosing = outer._live[outer.inside]
+            nearest = [name for source in outer.inside.sources for name in outer.recording.nearest(source)]
+            self.recording.beyond = nearest or self.recording.beyond
+        self._attach([start.node for start in starts])
+        for edge, gradient in zip(edges, gradients, strict=True):
+            if edge and gradient is not None and is_ordinary(gradient):
+                add_to(self.recording.roots, {edge: copy_of(gradient)})
+                self._note_sent(edge, gradient)
+
+    def live(self, node: Node) -> Live:
+        return self._live[node]
+
+    def drop_gradients(self) -> None:
+        self._sent, self._entered = {}, {}
+        for live in self._live.values():
+            live.incoming, live.outgoing = {}, {}
+
+    def close(self) -> None:
+        self._handles.close()
+
+    def _attach(self, starts: list[AutogradNode]) -> None:
+        ends: dict[Node, dict[int, AutogradEdge]] = {}
+        for function in walk(starts):
+            for number, (node, index) in self._nodes.autograd.marks_on(function):
+                if node in self._live:
+                    ends.setdefault(node, {})[index] = function, number
+        for node, own in ends.items():
+            if node.kind is Kind.LEAF and private.has_gradient_hooks(own[0][0].variable):  # type: ignore[attr-defined]
+                node.hooks[0] = Site()
+            for index, (function, number) in own.items():
+                if self._add(function.register_prehook, self._arrive, node, index, number):
+                    node.hooks.setdefault(index, node.site)
+            if node.kind in (Kind.OPERATOR, Kind.KERNEL, Kind.REGION):
+                self._wire(node, own)
+
+    def _add(self, register: Callable[[Any], Any], *call: Any) -> bool:
+        """Returns whether someone else has a hook in the same place."""
+        handle = register(_Hook(self._guard, *call))
+        self._handles.callback(handle.remove)
+        return any(type(hook) is not _Hook for hook in private.hooks_beside(handle).values())
+
+    def _wire(self, node: Node, ends: dict[int, AutogradEdge]) -> None:
+        live, sources = self._live[node], [source for source in node.sources if source]
+        exits = list(self._exits(node, ends))
+        live.wired = len(set(sources)) == len(sources) and all(index is not None for *_, index in exits)
+        for function, slot, index in exits if live.wired else ():
+            live.hooked |= self._add(function.register_hook, self._leave, node, index, slot)
+        if node.kernel and node.kernel.custom:
+            function = next(iter(ends.values()))[0]
+            self._add(function.register_prehook, self._enter_kernel, node)
+            self._add(function.register_hook, self._leave_kernel, node)
+
+    def _exits(self, node: Node, ends: dict[int, AutogradEdge]) -> Iterator[tuple[AutogradNode, int, int | None]]:
+        """Where gradient leaves the node's autograd nodes, for which input. A negative one is an output of its own."""
+        inputs = {source: index for index, source in enumerate(node.sources) if source}
+        inputs |= {(node, index): -1 - index for index in ends}
+        seen = {function for function, _ in ends.values()}
+        stack = list(seen)
+        while stack:
+            function = stack.pop()
+            for slot, (following, number) in enumerate(function.next_functions):
+                if following is None:
+                    continue
+                marks = self._nodes.autograd.at(following, number)
+                # Autocast shares one cast of a weight among all its uses, so read each use's share ahead of it.
+                if not marks and following.name() == "ToCopyBackward0" and node.autocast.enabled:
+                    behind, behind_number = following.next_functions[0]
+                    marks = [each for each in self._nodes.autograd.at(behind, behind_number) if each in inputs] if behind else []
+                if known := [inputs[mark] for mark in marks if mark in inputs]:
+                    yield function, slot, known[-1]
+                elif marks and (marks[0][0].kind is Kind.LEAF or node.kind is Kind.OPERATOR):
+                    yield function, slot, None
+                elif following not in seen:
+                    seen.add(following)
+                    stack.append(following)
+
+    def _keep(self, gradient: Tensor, known: tuple[object, Tensor] | None) -> Tensor:
+        """A copy, unless this very gradient has just been copied."""
+        if known and known[0] == private.identity_of(gradient):
+            return known[1]
+        kept = copy_of(gradient)
+        self._nodes.snapshots.charge(kept, kept)
+        return kept
+
+    def _arrive(self, node: Node, index: int, number: int, gradients: _Slots) -> None:
+        gradient, live, edge = gradients[number], self._live[node], (node, index)
+        if gradient is None or self.is_paused or not is_ordinary(gradient):
+            return
+        live.reached, sent = True, self._sent.pop(edge, None)
+        self._waiting.pop(edge, None)
+        if (inner := self._inner.pop(edge, None)) is not None:
+            gradient, sent = gradient.detach() - inner, None
+        if index in node.hooks:
+            live.after_hooks[index], sent = fingerprint(gradient), None
+        if self._nodes.complete or node.items is not None:
+            live.incoming[index] = self._keep(gradient, sent)
+            self._entered = {id(node): (private.identity_of(gradient), live.incoming[index])} if not node.kernel else {}
+        for piece in node.pieces:
+            piece.enter(index, gradient)
+
+    def _leave(self, node: Node, index: int, slot: int, sent: _Slots, _: _Slots) -> None:
+        gradient, live = sent[slot], self._live[node]
+        if gradient is None or self.is_paused:
+            return
+        if not is_ordinary(gradient):
+            live.wired = False
+            return
+        if index < 0:
+            add_to(self._inner, {(node, -1 - index): copy_of(gradient)})
+            return
+        edge = node.sources[index]
+        assert edge is not None
+        # A graph inside a region sends the same gradient as the region does.
+        is_first = node in self.recording.upstream and self._note_sent(edge, gradient)
+        if self._nodes.complete:
+            kept = self._keep(gradient, self._entered.get(id(node)))
+            self._sent[edge] = (private.identity_of(gradient), kept) if is_first else None
+            add_to(live.outgoing, {index: kept})
+        if node.kernel:
+            live.returned[index] = fingerprint(gradient)
+        for piece in node.pieces:
+            piece.leave(index, gradient)
+
+    def _note_sent(self, edge: Edge, gradient: Tensor) -> bool:
+        """Returns whether it is the first gradient for this edge. Autograd keeps that one as it is, without a copy."""
+        is_first = edge not in self._waiting
+        self._waiting[edge] = address(gradient) if is_first else 0
+        if edge[1] in edge[0].hooks and edge[0] in self._live:
+            add_to(self._live[edge[0]].before_hooks, {edge[1]: fingerprint(gradient)})
+        return is_first
+
+    def _enter_kernel(self, node: Node, incoming: _Slots) -> None:
+        if self.is_paused:
+            return
+        if node.kernel and node.kernel.is_graph:
+            leave_stack()  # its backward may be compiled now; the engine puts the stack back afterwards
+        self.inside = node
+        self._live[node].given = [None if each is None or not is_ordinary(each) else fingerprint(each) for each in incoming]
+        self._waited = dict(self._waiting)
+
+    def _leave_kernel(self, node: Node, _: _Slots, incoming: _Slots) -> None:
+        if self.is_paused:
+            return
+        self.inside, self._sent = None, {}  # it may have written to anything
+        live = self._live[node]
+        for before, gradient in zip(live.given, incoming, strict=True):
+            if before is not None and gradient is not None and (memory := address(gradient)):
+                victims = [edge for edge, held in self._waited.items() if held == memory]
+                if victims and (distance := relative_distance(fingerprint(gradient), before)):
+                    live.overwrote = victims[0], distance
+
+    def finish(self, results: Sequence[Tensor | None] | None) -> Recording:
+        """`results` are those of `autograd.grad`, which come without passing any hook."""
+        recording = self.recording
+        recording.accumulates, recording.complete = results is None, self._nodes.complete
+        for edge, gradient in zip(self._targets, results or (), strict=False):
+            if edge and edge[0] in self._live and edge[0].kind is Kind.LEAF:
+                self._arrive(edge[0], 0, 0, [gradient])
+        if recording.enclosing:
+            values = [*recording.roots.values(), *self._leaf_gradients(results)]
+            recording.enclosing.nested = [*(recording.enclosing.nested or ()), *map(fingerprint, values)]
+        for node, live in self._live.items():
+            upstream = [source is not None and recording.upstream.get(source[0], 1) for source in node.sources]
+            wanted = [index for index, leads_on in enumerate(upstream) if leads_on]
+            comparable = live.wired and not (node.differentiated and node.kind is Kind.OPERATOR)
+            for piece in node.pieces:
+                recording.calls += piece.take(node, wanted, comparable, live.hooked)
+            if recording.complete and node.inputs is not None and wanted:
+                snapshots = [each for each in (*node.inputs, *node.outputs) if each]
+                if all(each.is_intact for each in snapshots):
+                    outgoing = live.outgoing if comparable else None
+                    call = Call(node, values_of(node.inputs), values_of(node.outputs), live.incoming, outgoing, wanted)
+                    call.draws, call.body, call.hooked = node.draws, node.body, live.hooked
+                    call.edited, call.addresses = any(s.edited for s in snapshots), tuple(s.address for s in snapshots)
+                    recording.calls.append(call)
+        return recording
+
+    def _leaf_gradients(self, results: Sequence[Tensor | None] | None) -> list[Tensor]:
+        found = results if results is not None else self._nodes.autograd.unnamed_gradients(self.recording.leaves)
+        return [each for each in found if each is not None and is_ordinary(each)]

@@ -1,0 +1,70 @@
+"""Notes an operator's random draws, and hands them to a replay, which then touches no generator."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwatch._core.errors import NotCheckable
+from gradwatch._torch import private
+from gradwatch._torch.tensors import is_inexact, tensors_in
+
+
+def draws(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(function, "tags", ()):
+        return False
+    rates = [private.argument(function, args, kwargs, name) for name in ("dropout_p", "dropout")]
+    is_fused = any(word in function.name() for word in ("attention", "rnn", "lstm", "dropout_state"))
+    return any(rates) if is_fused else True
+
+
+class NoteDraws(private.TorchDispatchMode):
+    """Works below autograd, where the dropout inside attention and recurrent layers is visible."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.values: list[Tensor] = []
+        self.hidden = False
+        """A fused kernel drew a dropout mask that it does not show."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if draws(func, args, kwargs or {}):
+            name, outputs = func.overloadpacket.__name__, tensors_in(result)
+            if name == "native_dropout":
+                self.values.append(outputs[1].clone())
+            elif name.startswith("rrelu_with_noise"):
+                self.values.append(args[1].clone())
+            elif len(outputs) == 1:
+                self.values.append(outputs[0].bool() if name == "bernoulli_" else outputs[0].clone())
+            else:
+                self.hidden = True
+        return result
+
+
+class ReuseDraws(private.TorchDispatchMode):
+    def __init__(self, values: Sequence[Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._values = iter(values)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        if not draws(func, args, kwargs or {}):
+            return func(*args, **kwargs or {})
+        name, drawn = func.overloadpacket.__name__, next(self._values, None)
+        like = next(iter(tensors_in(args)), None)
+        if drawn is None or (like is not None and name.endswith("_") and like.numel() != drawn.numel()):
+            raise NotCheckable("it draws other random numbers on this path.")
+        if like is None:
+            return drawn.to((kwargs or {}).get("device") or drawn.device, (kwargs or {}).get("dtype"), copy=True)
+        drawn = drawn.to(like.device)
+        if name == "native_dropout":  # its mask is what `bernoulli_` gives on the CPU
+            mask = drawn.reshape(like.shape).bool()
+            return like * mask / (1 - args[1] or 1), mask
+        if name.startswith("rrelu_with_noise"):
+            noise = args[1].copy_(drawn) if len(args) > 4 and args[4] else None
+            slopes = torch.where(like > 0, 1, noise if noise is not None else sum(args[2:4] or (1 / 8, 1 / 3)) / 2)
+            return like.mul_(slopes) if name.endswith("_") else like * slopes.to(like.dtype)
+        if name.endswith("_"):
+            return like.copy_(drawn.reshape(like.shape))
+        return drawn.to(like.dtype if is_inexact(like) and is_inexact(drawn) else drawn.dtype, copy=True)

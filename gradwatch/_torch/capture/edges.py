@@ -1,0 +1,147 @@
+"""Which recorded node each tensor came from."""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+from torch.autograd.graph import Node as AutogradNode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gradwatch._torch import private
+from gradwatch._torch.model import Model
+from gradwatch._torch.operators import Operator
+from gradwatch._torch.recording import Edge, Kind, Node
+from gradwatch._torch.tensors import is_inexact
+
+AutogradEdge = tuple[AutogradNode, int]
+
+_UNSEEN = (
+    "their gradient passes through code that gradwatch cannot record: another thread (as under DataParallel), a "
+    "C++ extension with its own autograd, torch.func.vjp, or a tensor subclass such as DTensor. Wrapped in an "
+    "autograd.Function or a torch.library operator, such code is checked."
+)
+
+
+class Edges(Protocol):
+    def of(self, tensor: Tensor) -> Edge | None:
+        """None for a constant."""
+
+    def mark(self, tensor: Tensor, edge: Edge) -> bool:
+        """False if no gradient is followed through this tensor, or it is an input that was passed on unchanged."""
+
+
+class AutogradEdges:
+    """Marks are kept on autograd's own nodes, so a forward pass that is dropped takes its recording with it."""
+
+    def __init__(self, model: Model, view_of: Callable[[Tensor, Tensor], Edge]) -> None:
+        """`view_of` records a view of a base that has been written to since the view was made."""
+        self._model, self._view_of, self._key = model, weakref.WeakMethod(view_of), object()
+        self._leaves = WeakIdKeyDictionary()
+        self._names = WeakIdKeyDictionary()
+
+    def name(self, leaf: Tensor, name: str | None) -> None:
+        self._names[leaf] = name
+
+    def leaf(self, tensor: Tensor) -> Node:
+        if (node := self._leaves.get(tensor)) is None:
+            if tensor not in self._names and isinstance(tensor, nn.Parameter):
+                # Not once and for all: FSDP and lazy modules bring in parameters as the step goes.
+                self._names.update({parameter: name for name, parameter in self._model.parameters().items()})
+            name = self._names.setdefault(tensor, None)
+            node = self._leaves[tensor] = Node(Kind.LEAF, Operator("leaf"), name=name)
+        return node  # type: ignore[no-any-return]
+
+    def unnamed_gradients(self, leaves: Iterable[Node]) -> list[Tensor | None]:
+        """The `.grad` of those of these leaves that are no parameters."""
+        unnamed = {leaf for leaf in leaves if leaf.name is None}
+        return [tensor.grad for tensor, node in self._leaves.items() if node in unnamed]
+
+    def marks_on(self, function: AutogradNode) -> Sequence[tuple[int, Edge]]:
+        """By output number. A compiled region's mark follows that of its last graph."""
+        if isinstance(leaf := getattr(function, "variable", None), Tensor):
+            return [(0, (self.leaf(leaf), 0))]
+        return private.notes_on(function).get(self._key, ())  # type: ignore[no-any-return]
+
+    def at(self, function: AutogradNode, number: int) -> list[Edge]:
+        return [edge for marked, edge in self.marks_on(function) if marked == number]
+
+    def of(self, tensor: Tensor) -> Edge | None:
+        if not tensor.requires_grad:
+            return None
+        if (function := tensor.grad_fn) is None:
+            return self.leaf(tensor), 0
+        if marks := self.at(function, tensor.output_nr):
+            return marks[-1]
+        base, view_of = private.base_of(tensor), self._view_of()
+        if view_of and base is not None and base.dtype == tensor.dtype and function.name() == "AsStridedBackward0":
+            return view_of(tensor, base)  # type: ignore[no-any-return]
+        return self.of_autograd(function, tensor.output_nr)
+
+    def of_autograd(self, function: AutogradNode, number: int) -> Edge:
+        if marks := self.at(function, number):
+            return marks[-1]
+        sources: list[Edge | None] = list(self.frontier([(function, number)]))
+        edge = Node(Kind.UNRECORDED, Operator(function.name()), sources=sources, name=_UNSEEN), 0
+        self._add(function, number, edge)
+        return edge
+
+    def mark(self, tensor: Tensor, edge: Edge, over: int | None = None) -> bool:
+        """`over` lets it cover the marks of nodes from that order on."""
+        function, number = tensor.grad_fn, tensor.output_nr
+        if function is None or any(over is None or node.order < over for node, _ in self.at(function, number)):
+            return False
+        self._add(function, number, edge)
+        return True
+
+    def _add(self, function: AutogradNode, number: int, edge: Edge) -> None:
+        private.notes_on(function).setdefault(self._key, []).append((number, edge))
+
+    def frontier(self, starts: Iterable[AutogradEdge], before: float = float("inf")) -> list[Edge]:
+        """The leaves, and the marks of nodes older than `before`, that gradient from these edges meets first."""
+        stack: list[Any] = list(starts)
+        seen: set[AutogradNode] = set()
+        found: dict[Edge, None] = {}
+        while stack:
+            function, number = stack.pop()
+            if function is None:
+                continue
+            if marks := [e for e in self.at(function, number) if e[0].order < before or e[0].kind is Kind.LEAF]:
+                found[marks[-1]] = None
+            elif function not in seen:
+                seen.add(function)
+                stack += function.next_functions
+        return list(found)
+
+
+class BodyEdges:
+    """Inside a Function's forward pass, where autograd is off."""
+
+    def __init__(self, view_of: Callable[[Tensor, Tensor], Edge]) -> None:
+        self._marks, self._view_of = WeakIdKeyDictionary(), weakref.WeakMethod(view_of)
+
+    def of(self, tensor: Tensor) -> Edge | None:
+        edge, version = self._marks.get(tensor, (None, None))
+        base, view_of = private.base_of(tensor), self._view_of()
+        stale = version != private.version(tensor)
+        if view_of and stale and base is not None and base in self._marks and base.dtype == tensor.dtype:
+            return view_of(tensor, base)  # type: ignore[no-any-return]
+        return edge  # type: ignore[no-any-return]
+
+    def mark(self, tensor: Tensor, edge: Edge) -> bool:
+        if is_inexact(tensor):
+            self._marks[tensor] = edge, private.version(tensor)
+        return is_inexact(tensor)
+
+
+def walk(starts: Iterable[AutogradNode | None]) -> Iterator[AutogradNode]:
+    stack, seen = list(starts), set()
+    while stack:
+        if (function := stack.pop()) is not None and function not in seen:
+            seen.add(function)
+            yield function
+            stack += [following for following, _ in function.next_functions]
+
+
+def autograd_edges(tensors: Iterable[Tensor]) -> list[AutogradEdge]:
+    return [(tensor.grad_fn, tensor.output_nr) for tensor in tensors if tensor.grad_fn is not None]

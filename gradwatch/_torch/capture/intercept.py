@@ -1,0 +1,261 @@
+"""Shows a listener everything that one thread computes, without changing what is computed.
+
+A torch function mode sees operators. What no mode sees is patched for as long as a listener is open.
+"""
+
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache, partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from gradwatch._core.patch import patch
+from gradwatch._torch import private
+from gradwatch._torch.operators import Operator, operator_of
+
+Function = Callable[..., Any]
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.callers: list[Listener] = []
+        """Listeners that torch has taken off the stack, because they are handling a call of `backward`."""
+        self.region: FrameType | None = None
+        self.outside_region: list[Listener] = []
+        self.is_replay = False
+
+
+_thread = _ThreadState()
+
+
+class Listener(TorchFunctionMode):
+    """Each method must return what `proceed` returns. One further up the stack sees a call first."""
+
+    is_open = False
+    runs_eagerly = False
+    """Whether compiled code is to run in eager mode, with this listener on."""
+
+    def on_operator(self, operator: Operator, function: Function, args: Any, kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    def on_kernel(self, proceed: Function, kernel: Any, args: Any, kwargs: Any) -> Any:
+        """`kernel` is an `autograd.Function`, a scripted function, or the function behind a `torch.func` transform."""
+        return proceed(*args, **kwargs)
+
+    def on_backward(self, proceed: Function, *args: Any, **kwargs: Any) -> Any:
+        return proceed(*args, **kwargs)
+
+    def enter_region(self, frame: FrameType) -> None:
+        """Compiled code is about to run, with every listener off: under one it would be compiled again."""
+
+    def exit_region(self, frame: FrameType) -> None: ...
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self.is_open or torch.compiler.is_compiling():
+            return func(*args, **kwargs or {})
+        operator = operator_of(func)
+        if operator.name in ("backward", "grad"):
+            _thread.callers.append(self)
+            try:
+                return func(*args, **kwargs or {})
+            finally:
+                _thread.callers.remove(self)
+        if operator.unfolds and types == () and (unfolded := _unfolded(func)):
+            with self.listening():
+                return unfolded(*args, **kwargs or {})
+        return self.on_operator(operator, func, args, kwargs or {})
+
+    def open(self, on_top: bool = False) -> None:
+        """Starts listening on this thread. By default it goes below the user's modes, which may leave first."""
+        self.is_open, self._patches, self.eager_patches = True, ExitStack(), ExitStack()
+        _install(_PATCHES, self._patches)
+        if _thread.region is None and (frame := _enclosing_compile_frame()):
+            _thread.region, _thread.outside_region = frame, []
+        if _thread.region is not None:
+            _thread.outside_region.append(self)
+        else:
+            _insert([self], on_top)
+
+    def close(self) -> None:
+        """On another thread than `open`, the mode stays on that one's stack, idle, until its next listener."""
+        if self.is_open:
+            self.is_open = False
+            _insert([])
+            self.eager_patches.close()
+            self._patches.close()
+            if not any(each.is_open for each in _thread.outside_region):
+                _thread.region, _thread.outside_region = None, []
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Inside a handler, where torch has taken the mode off the stack."""
+        with self:
+            yield
+
+
+@contextmanager
+def unheard() -> Iterator[None]:
+    """Takes every listener off this thread, for gradwatch's own computations."""
+    stack, state = private.function_modes(), dict(vars(_thread))
+    try:
+        leave_stack()
+        _thread.callers, _thread.region, _thread.outside_region = [], None, []
+        _thread.is_replay = True
+        yield
+    finally:
+        vars(_thread).update(state)
+        private.set_function_modes(stack)
+
+
+def leave_stack() -> None:
+    private.set_function_modes([mode for mode in private.function_modes() if not isinstance(mode, Listener)])
+
+
+def _insert(listeners: Sequence[Listener], on_top: bool = False) -> None:
+    stack = [mode for mode in private.function_modes() if not isinstance(mode, Listener) or mode.is_open]
+    position = len(stack) if on_top else int(bool(stack) and private.is_device_mode(stack[0]))
+    stack[position:position] = opened = [each for each in listeners if each.is_open]
+    private.set_function_modes(stack)
+    for listener in opened:
+        _install(_EAGER_PATCHES, listener.eager_patches)
+        listener.eager_patches.callback(_hide_from_fast_paths())
+
+
+def _install(patches: Sequence[tuple[str, Function]], undo: ExitStack) -> None:
+    for symbol, wrapper in patches:
+        if place := private.locate(symbol):
+            private.keep_out_of_dynamo(wrapper)
+            undo.callback(patch(*place, wrapper, private.keep_out_of_dynamo))
+
+
+def _listeners() -> list[Listener]:
+    """From the bottom of the stack."""
+    on_stack = private.function_modes() if private.function_modes_are_on() else []
+    return [mode for mode in (*_thread.outside_region, *on_stack) if isinstance(mode, Listener) and mode.is_open]
+
+
+def _enclosing_compile_frame() -> FrameType | None:
+    """The outermost one, for a listener that opens inside a compiled training step."""
+    found, frame = None, None if _thread.is_replay else sys._getframe()
+    while frame:
+        found, frame = frame if private.is_compile_frame(frame) else found, frame.f_back
+    return found
+
+
+@lru_cache(64)
+def _unfolded(function: Any) -> Function | None:
+    """The same Python function, but deaf to modes, so that they see the operators that it calls."""
+    checks = {name: lambda *_: False for name in getattr(function, "__globals__", ()) if "has_torch_function" in name}
+    if not checks.keys() & set(function.__code__.co_names if checks else ()):
+        return None
+    names = {**function.__globals__, **checks}
+    copy = types.FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def _on_kernel(original: Function, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    if _thread.region is not None and getattr(kernel, "__name__", None) != private.COMPILED_GRAPH:
+        return original(kernel, *args, **kwargs)
+    return _through_listeners(partial(original, kernel), kernel, args, kwargs)
+
+
+def _on_transform(original: Function, *args: Any, **kwargs: Any) -> Any:
+    return _through_listeners(original, original, args, kwargs)
+
+
+def _through_listeners(proceed: Function, kernel: Any, args: Any, kwargs: Any) -> Any:
+    for listener in _listeners():
+        proceed = partial(_show_kernel, listener, proceed, kernel)
+    return proceed(*args, **kwargs)
+
+
+def _show_kernel(listener: Listener, proceed: Function, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return listener.on_kernel(proceed, kernel, args, kwargs)
+
+
+def _on_engine(proceed: Function, *args: Any, **kwargs: Any) -> Any:
+    """The listeners stay on during the pass, where recomputation and further passes may happen."""
+    stack, callers = private.function_modes(), _thread.callers
+    listeners = [*_listeners(), *reversed(callers)]
+    if not listeners:
+        return proceed(*args, **kwargs)
+    for listener in listeners:
+        proceed = partial(listener.on_backward, proceed)
+    try:
+        _thread.callers = []
+        private.set_function_modes([*stack, *reversed(callers)])
+        return proceed(*args, **kwargs)
+    finally:
+        _thread.callers = callers
+        private.set_function_modes([mode for mode in stack if getattr(mode, "is_open", True)])
+
+
+def _on_eval_frame(proceed: Function, callback: Any) -> Any:
+    """Nothing may follow `proceed`: from then on, Dynamo compiles every new frame."""
+    frame: Any = sys._getframe(2)
+    if frame is _thread.region:
+        listeners, _thread.region, _thread.outside_region = _thread.outside_region, None, []
+        try:
+            for listener in listeners:
+                listener.exit_region(frame)
+        finally:
+            _insert(listeners)
+    elif _thread.region is None and private.is_compile_frame(frame) and (listeners := _listeners()):
+        if not private.has_entered(frame) or "call_succeeded" in frame.f_locals:
+            return proceed(callback)
+        is_torchs_own = str(getattr(frame.f_locals["fn"], "__module__", "")).startswith("torch._higher_order_ops")
+        if any(each.runs_eagerly for each in listeners) and not is_torchs_own:
+            return proceed(None)
+        leave_stack()
+        try:
+            for listener in listeners:
+                listener.enter_region(frame)
+        finally:
+            for listener in listeners:
+                listener.eager_patches.close()
+            _thread.region, _thread.outside_region = frame, listeners
+    return proceed(callback)
+
+
+def _hide_from_fast_paths() -> Callable[[], None]:
+    """torch's transformer layers leave their fused inference path under any mode, and would then round otherwise."""
+    undo = patch(torch.overrides, "has_torch_function", _has_torch_function)
+    installed = torch.overrides.has_torch_function
+    private.declare_to_torchscript(installed, "aten::has_torch_function")
+
+    def undo_both() -> None:
+        undo()
+        if torch.overrides.has_torch_function is not installed:
+            private.declare_to_torchscript(installed, None)
+
+    return undo_both
+
+
+def _has_torch_function(original: Function, values: Any) -> Any:
+    if torch.compiler.is_compiling() or not sys._getframe(2).f_globals["__name__"].startswith("torch.nn.modules"):
+        return original(values)
+    stack = private.function_modes()
+    try:
+        leave_stack()
+        return original(values)
+    finally:
+        private.set_function_modes(stack)
+
+
+_PATCHES: list[tuple[str, Function]] = [
+    (private.ENGINE, torch.compiler.disable(_on_engine)),
+    (private.FUNCTION_APPLY, _on_kernel),
+    (private.EVAL_FRAME, _on_eval_frame),
+]
+# Lifted inside compiled code: Dynamo would guard on them, and compile again once they are gone.
+_EAGER_PATCHES: list[tuple[str, Function]] = [
+    *((symbol, _on_kernel) for symbol in private.SCRIPT_CALLS),
+    *((symbol, _on_transform) for symbol in private.TRANSFORMS),
+]

@@ -1,0 +1,121 @@
+"""Records a call of code that torch does not provide: a Function, a library operator or a transform."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gradwatch._torch import devices, private
+from gradwatch._torch.capture.edges import autograd_edges
+from gradwatch._torch.capture.nodes import Nodes
+from gradwatch._torch.operators import Operator
+from gradwatch._torch.recording import Body, Fingerprints, Kernel, Kind, Node
+from gradwatch._torch.tensors import distinct, fingerprint, is_inexact, is_ordinary, size_of, tensors_in
+
+TRANSFORM = "torch.func"
+LONGEST_BODY = 300  # operators; a longer forward pass is a checkpointed block, or is checked by finite differences
+
+
+class KernelCall:
+    """Made before the call, shown each operator inside it, and then given the result."""
+
+    def __init__(self, nodes: Nodes, node: Node, function: Any, arguments: Any, custom: type | None) -> None:
+        self._nodes, self.node = nodes, node
+        self.kernel = node.kernel = Kernel(custom, plain=custom is not None)
+        self._made_inside = WeakIdKeyDictionary()
+        tensors = distinct(tensors_in(arguments))
+        # A quantised weight's class and attributes are part of its value, so the kernel gets the very object again.
+        inputs = [each for each in tensors if each.requires_grad or (type(each) is Tensor and not vars(each))]
+        nodes.snapshots.before_write(each for each in inputs if not isinstance(each, nn.Parameter))
+        self._started = nodes.start(node, function, arguments, inputs)
+        if custom:  # autograd follows only the tensors that a Function is given directly
+            direct = set(map(id, arguments[0]))
+            node.sources = [s if id(each) in direct else None for each, s in zip(inputs, node.sources, strict=True)]
+        places = {devices.CPU, *devices.accelerators(tensors)}
+        self._states = {device: devices.generator(device).get_state() for device in places}
+        self._body_inputs = None
+        if custom and node.inputs is not None and custom.__name__ not in (private.COMPILED_GRAPH, "CheckpointFunction"):
+            self._body_inputs = nodes.enter_body(inputs, node.sources)
+
+    def see(self, operator: Operator, tensors: list[Tensor]) -> bool:
+        """Notes an operator inside the kernel. Returns whether to record it as part of the body."""
+        kernel, given = self.kernel, set(map(id, self._started.inputs))
+        kernel.draws |= operator.random
+        kernel.communicates |= operator.communicates
+        kernel.detaches |= operator.name in ("detach", "data")
+        tracked = self._nodes.body is not None and any(self._nodes.edges.of(each) for each in tensors)
+        kernel.computes |= tracked and not (operator.moves or operator.communicates or operator.name.endswith("_like"))
+        if operator.hand_written or operator.communicates or (operator.exposes_memory and operator.name != "item"):
+            kernel.plain &= operator.name == "tolist"
+        for tensor in tensors:
+            if not tensor.requires_grad or id(tensor) in given or tensor in self._made_inside:
+                continue
+            if kernel.custom is None and not private.is_transformed(tensor):
+                kernel.closure = distinct([*kernel.closure, tensor])
+            elif isinstance(tensor, nn.Parameter) and (leaf := self._nodes.autograd.leaf(tensor)).name:
+                kernel.hidden[leaf.name] = leaf, 0
+        if self._nodes.body is not None and (len(self._nodes.body) > LONGEST_BODY or not all(map(is_ordinary, tensors))):
+            self._nodes.leave_body()
+            return False
+        return tracked and not (operator.exposes_memory or operator.communicates or operator.hand_written)
+
+    def saw(self, operator: Operator, tensors: list[Tensor], result: Any) -> None:
+        if self.kernel.custom is None:
+            for output in tensors_in(result):
+                if not any(output is each for each in tensors):
+                    self._made_inside[output] = None
+        else:
+            add_fingerprints(self.kernel.fingerprints, self._nodes, operator, tensors, result)
+
+    def abandon(self) -> None:
+        self._nodes.leave_body()
+
+    def finish(self, result: Any) -> None:
+        nodes, node, kernel, outputs = self._nodes, self.node, self.kernel, tensors_in(result)
+        if self._body_inputs is not None and nodes.body is not None and kernel.plain:
+            edges = [self._body_edge(output) for output in outputs]
+            node.body = Body(nodes.body, self._body_inputs, edges)
+            node.unit = max([node.unit, *(each.unit for each in nodes.body)])
+        kernel.plain = node.body is not None
+        nodes.leave_body()
+        kernel.dirty = any(output is each for output in outputs for each in self._started.inputs)
+        node.random_states = {
+            device: state
+            for device, state in self._states.items()
+            if not torch.equal(state, devices.generator(device).get_state())
+        }
+        if node.operator.name == TRANSFORM:
+            self._add_closure()
+            if not set(nodes.autograd.frontier(autograd_edges(outputs))) <= set(node.sources):
+                return  # as for `jacrev`, whose inputs went into a transform that is not followed
+        nodes.finish(self._started, result)
+
+    def _body_edge(self, output: Tensor) -> Any:
+        # autograd returns a new view in place of an input that was passed on
+        same = (each for each in self._started.inputs if each.is_set_to(output) and each.dtype == output.dtype)
+        return self._nodes.edges.of(output) or self._nodes.edges.of(next(same, output))
+
+    def _add_closure(self) -> None:
+        nodes, node = self._nodes, self.node
+        for tensor in self.kernel.closure:
+            self._started.inputs.append(tensor)
+            node.sources.append(nodes.autograd.of(tensor))
+            node.devices.append(tensor.device)
+            node.size += size_of(tensor)
+            if node.inputs is not None:
+                node.inputs.append(nodes.snapshots.take(tensor))
+
+
+def add_fingerprints(table: Fingerprints, nodes: Nodes, operator: Operator, tensors: list[Tensor], result: Any) -> None:
+    """So that a recomputation can be compared with the first run, call by call."""
+    first, output = (next(filter(is_inexact, each), None) for each in (tensors, tensors_in(result)))
+    if first is None or output is None or operator.allocates or operator.moves or operator.name in ("detach", "data"):
+        return
+    if is_ordinary(first) and is_ordinary(output) and output.layout == first.layout == torch.strided:
+        key = operator.name, nodes.site(), tuple(output.shape)
+        table.setdefault(key, []).append((fingerprint(first), fingerprint(output)))
+
+
+def kernel_node(nodes: Nodes, name: str, **naming: Any) -> Node:
+    return nodes.new(Kind.KERNEL, Operator(name, hand_written=True), **naming)

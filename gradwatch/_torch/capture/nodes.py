@@ -1,0 +1,161 @@
+"""Turns one call into a node, in two halves: before the call, and after it."""
+
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from gradwatch._torch import devices, operators, private
+from gradwatch._torch.capture.edges import AutogradEdges, BodyEdges, Edges
+from gradwatch._torch.capture.snapshots import Snapshots
+from gradwatch._torch.model import Model, Site, current_site
+from gradwatch._torch.operators import Operator
+from gradwatch._torch.recording import Call, Edge, Kind, Node, Slot, View, values_of
+from gradwatch._torch.tensors import is_inexact, is_ordinary, map_tensors, size_of, tensors_in
+
+
+class Sampler(Protocol):
+    def wants(self, node: Node) -> bool: ...
+
+    def cut(self, call: Call) -> list[Any]:
+        """Copies what it needs of the call, and returns `pieces.Piece`s to be given the gradients."""
+
+
+@dataclass
+class Started:
+    node: Node
+    inputs: list[Tensor]
+    target: Tensor | None = None
+    """The tensor that the call overwrites."""
+
+
+class Nodes:
+    def __init__(self, model: Model, sampler: Sampler | None, complete: bool) -> None:
+        self.complete = complete
+        """Whether every node keeps its values, or only the sampler's choice."""
+        self.snapshots = Snapshots()
+        self.autograd = AutogradEdges(model, self.view_of)
+        self.body: list[Node] | None = None
+        """While a Function's forward pass is recorded, its nodes."""
+        self.edges: Edges = self.autograd
+        self._sampler, self._module_names = sampler, model.module_names()
+        self._occurrences: Counter[Hashable] = Counter()
+        self._holding: weakref.WeakSet[Node] = weakref.WeakSet()
+
+    def site(self) -> Site:
+        return current_site(self._module_names)
+
+    def new(self, kind: Kind, operator: Operator, site: Site | None = None, key: Hashable = None) -> Node:
+        node = Node(kind, operator, site or self.site(), autocast=devices.Autocast.current(), key=key)
+        if self.body is None and key is None:
+            self._occurrences[place := (operator.name, node.site)] += 1
+            node.key = place, self._occurrences[place]
+        return node
+
+    def keeps(self, node: Node) -> bool:
+        return self.complete or self.body is not None or bool(self._sampler and self._sampler.wants(node))
+
+    def start(
+        self, node: Node, function: Any, arguments: Any, inputs: list[Tensor], target: Tensor | None = None
+    ) -> Started:
+        """A write to a view is recorded as one to its base, which is where autograd puts it too."""
+        slots, base = {}, None if target is None else private.base_of(target)
+        changes_values = not node.operator.moves or node.operator.name in ("copy", "setitem")
+        if target is not None and base is not None and changes_values and base.dtype == target.dtype:
+            node.view, slots = _view(target, base), {id(target): Slot(-1)}
+            inputs, target = [base, *(each for each in inputs if each is not target and each is not base)], base
+        slots |= {id(tensor): Slot(index) for index, tensor in enumerate(inputs)}
+        node.sources = [self.edges.of(tensor) for tensor in inputs]
+        node.written = None if target is None else slots[id(target)].index
+        node.devices, node.saved_through = [tensor.device for tensor in inputs], private.saved_tensor_hook()
+        node.function = function
+        node.arguments = map_tensors(lambda tensor: slots.get(id(tensor), tensor), arguments)
+        if self.keeps(node):
+            self._holding.add(node)
+            # A kernel may write to anything through a pointer, though hardly to a weight.
+            copies = [node.kernel is not None and not isinstance(each, torch.nn.Parameter) for each in inputs]
+            node.inputs = [
+                None if source and self.body is not None else self.snapshots.take(tensor, copy)
+                for tensor, source, copy in zip(inputs, node.sources, copies, strict=True)
+            ]
+        return Started(node, inputs, target)
+
+    def finish(self, started: Started, result: Any) -> bool:
+        """False if no gradient will pass through the call."""
+        node = started.node
+        outputs = tensors_in(result) if started.target is None else [started.target]
+        if not all(map(is_ordinary, outputs)):
+            return False
+        node.order = Node.next_order()
+        marked = [self.edges.mark(output, (node, index)) for index, output in enumerate(outputs)]
+        if not any(marked):
+            return False
+        tensors = [*started.inputs, *outputs]
+        node.size = sum(map(size_of, tensors))
+        formats = {(each.dtype, each.device) for each in tensors if is_inexact(each)}
+        node.unit = max(node.unit, *(devices.rounding_unit(*each, node.operator.family) for each in formats))
+        if self.body is not None:
+            node.outputs = [None if own else self.snapshots.take(each) for each, own in zip(outputs, marked, strict=True)]
+            self.body.append(node)
+            return True
+        if (node.operator.loss or node.operator.name == "sum") and outputs[0].dim() == 0:
+            node.items = _items(node, started.inputs)
+        if node.inputs is not None:
+            node.outputs = [self.snapshots.take(output, node.kernel is not None) for output in outputs]
+            self.hand_to_sampler(node)
+        return True
+
+    def hand_to_sampler(self, node: Node) -> None:
+        self._holding.add(node)
+        if not self.complete and self._sampler:
+            wanted = [index for index, source in enumerate(node.sources) if source]
+            call = Call(node, values_of(node.inputs or ()), values_of(node.outputs), {}, {}, wanted, node.draws, node.body)
+            node.pieces = self._sampler.cut(call)
+            node.inputs, node.outputs, node.draws = None, [], None
+
+    def view_of(self, view: Tensor, base: Tensor) -> Edge:
+        node = self.new(Kind.OPERATOR, operators.named("view"))
+        started = self.start(node, Tensor.clone, ((Slot(-1),), {}), [base])
+        node.view = _view(view, base)
+        self.finish(started, view)
+        return node, 0
+
+    def enter_body(self, inputs: Sequence[Tensor], sources: Sequence[Edge | None]) -> list[Edge | None]:
+        self.body, self.edges = [], BodyEdges(self.view_of)
+        edges: list[Edge | None] = [source and (Node(Kind.LEAF, Operator("input")), 0) for source in sources]
+        for tensor, edge in zip(inputs, edges, strict=True):
+            if edge:
+                self.edges.mark(tensor, edge)
+        return edges
+
+    def leave_body(self) -> None:
+        self.body, self.edges = None, self.autograd
+
+    def end_pass(self) -> None:
+        """The next micro-batch's calls get the same keys."""
+        self._occurrences.clear()
+        self.snapshots.forget_released()
+
+    def release(self) -> None:
+        for node in list(self._holding):
+            node.release()
+        self._holding.clear()
+        self.snapshots = Snapshots()
+
+
+def _view(view: Tensor, base: Tensor) -> View:
+    return View(base.stride(), tuple(view.shape), view.stride(), int(view.storage_offset() - base.storage_offset()))
+
+
+def _items(node: Node, inputs: list[Tensor]) -> Tensor | int | None:
+    """The count that a mean divides by, left on the device. Zero for a sum."""
+    args, kwargs = node.filled(inputs)
+    if node.operator.name == "sum" or kwargs.get("reduction") == "sum":
+        return 0
+    if node.operator.rows == "loss" and len(args) > 1 and not is_inexact(args[1]):
+        return (args[1] != kwargs.get("ignore_index", -100)).sum()  # type: ignore[no-any-return]
+    return inputs[0].numel() if inputs[0].dim() else None

@@ -1,0 +1,280 @@
+"""The recorder: it listens to the live step, and hands over a `Recording` as each backward pass ends."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwatch._core.errors import contain, is_out_of_memory
+from gradwatch._core.records import Notice
+from gradwatch._torch import devices, operators, private
+from gradwatch._torch.capture import derivatives
+from gradwatch._torch.capture.autocast_cache import CastCache
+from gradwatch._torch.capture.backward import LivePass
+from gradwatch._torch.capture.draws import NoteDraws
+from gradwatch._torch.capture.intercept import Function, Listener, unheard
+from gradwatch._torch.capture.kernels import TRANSFORM, KernelCall, add_fingerprints, kernel_node
+from gradwatch._torch.capture.nodes import Nodes, Sampler, Started
+from gradwatch._torch.capture.regions import COMPILE, RegionCall
+from gradwatch._torch.capture.snapshots import OverBudget
+from gradwatch._torch.model import Model
+from gradwatch._torch.operators import Operator
+from gradwatch._torch.recording import Kind, Node, Recording
+from gradwatch._torch.tensors import distinct, is_ordinary, tensors_in
+
+
+@dataclass
+class _Pending:
+    tensors: list[Tensor]
+    started: Started | None
+    draws: NoteDraws | None
+
+
+class Recorder(Listener):
+    """A failure in here costs the recording, never the step."""
+
+    def __init__(
+        self,
+        model: Model,
+        on_pass: Callable[[Recording], object],
+        report: Callable[[Notice], object],
+        sampler: Sampler | None = None,
+        complete: bool = True,
+    ) -> None:
+        self.nodes = Nodes(model, sampler, complete)
+        self.casts = CastCache()
+        self.with_hidden_parameters: list[Node] = []
+        self.seconds = 0.0
+        self.failed = self.over_budget = self.paused = False
+        self._model, self._on_pass, self._report = model, on_pass, report
+        self._kernel: KernelCall | None = None
+        self._region: RegionCall | None = None
+        self._pass: LivePass | None = None
+        self._busy = False
+
+    def finish(self) -> None:
+        self.close()
+        self.nodes.release()
+
+    def _guard(self, work: Callable[..., Any], *args: Any, modes: bool = False) -> Any:
+        """`modes` leaves torch's modes working, for work that opens listeners of its own."""
+        if self.failed or self._busy:
+            return None
+        start, self._busy = time.perf_counter(), True
+        try:
+            if modes:
+                return work(*args)
+            with private.without_function_modes(), private.without_dispatch_modes():
+                return work(*args)
+        except OverBudget:
+            self._give_up_values()
+        except Exception as error:
+            self._give_up_values()
+            if not is_out_of_memory(error):
+                self.failed = True
+                contain(error, private.RECORDING, self._report)
+        finally:
+            self._busy = False
+            self.seconds += time.perf_counter() - start
+        return None
+
+    def _give_up_values(self) -> None:
+        """From here on, only samples are kept."""
+        self.over_budget, self.nodes.complete = True, False
+        self.nodes.leave_body()
+        self.nodes.release()
+        if self._pass:
+            self._pass.drop_gradients()
+
+    def on_operator(self, operator: Operator, function: Function, args: Any, kwargs: Any) -> Any:
+        if self.paused or self._busy or (operator.passive and operator.name != "register_hook"):
+            return function(*args, **kwargs)
+        if operator.hand_written and self._kernel is None:
+            return self._record_kernel(function, operator.name, function, None, args, kwargs)
+        return self._record(operator, function, args, kwargs, lambda: function(*args, **kwargs))
+
+    def _record(self, operator: Operator, function: Function, args: Any, kwargs: Any, live: Callable[[], Any]) -> Any:
+        pending: _Pending | None = self._guard(self._before, operator, function, args, kwargs)
+        if pending is None:
+            result = live()
+        elif pending.draws:
+            with pending.draws:
+                result = live()
+        else:
+            try:
+                result = live()
+            except torch.OutOfMemoryError:
+                if pending.started and pending.started.target is not None:
+                    raise
+                pending = None
+                self._give_up_values()
+                result = live()
+        if pending:
+            self._guard(self._after, operator, pending, result)
+        if self.casts.rewritten and not operator.random and not operator.writes:
+            self._guard(self.casts.compare, self.nodes, operator, function, args, kwargs, result)
+        return result
+
+    def _before(self, operator: Operator, function: Function, args: Any, kwargs: Any) -> _Pending | None:
+        nodes, tensors = self.nodes, distinct(tensors_in((args, kwargs)))
+        if operator.name == "register_hook":
+            return self._note_hook(*args, **kwargs)
+        written = operators.written_by(operator, args, kwargs)
+        if self._kernel:
+            records = self._kernel.see(operator, tensors)
+        else:
+            records = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+            records = records and not (operator.communicates or operator.exposes_memory or operator.name == "set_data")
+        if private.is_tracing():
+            return _Pending(tensors, None, None) if self._kernel else None
+        if operator.communicates and self._pass and self._pass.inside and self._pass.inside.kernel:
+            self._pass.inside.kernel.communicates = True
+        started = None
+        if records and len(written) < 2 and all(map(is_ordinary, tensors)):
+            node = nodes.new(Kind.OPERATOR, operator)
+            started = nodes.start(node, function, (args, kwargs), tensors, next(iter(written), None))
+        if written:
+            nodes.snapshots.before_write(written, announced=records or self._kernel is not None)
+            self.casts.note_writes(written)
+        elif operator.communicates or (operator.exposes_memory and operator.name in ("data_ptr", "numpy", "array")):
+            nodes.snapshots.before_write(tensors)
+        keeps = started is not None and started.node.inputs is not None
+        draws = NoteDraws() if keeps and operators.may_draw(operator, args, kwargs) else None
+        if draws and started:
+            started.node.random_states = {d: devices.generator(d).get_state() for d in devices.accelerators(tensors)}
+        return _Pending(tensors, started, draws) if started or self._kernel else None
+
+    def _after(self, operator: Operator, pending: _Pending, result: Any) -> None:
+        if self._kernel:
+            self._kernel.saw(operator, pending.tensors, result)
+        elif self._pass and self._pass.inside:
+            table = self._pass.live(self._pass.inside).recomputed
+            add_fingerprints(table, self.nodes, operator, pending.tensors, result)
+        if pending.started and (self.nodes.body is not None) == (self._kernel is not None):
+            node = pending.started.node
+            if pending.draws:
+                node.draws, node.hides_draws = pending.draws.values, pending.draws.hidden
+            self.nodes.finish(pending.started, result)
+
+    def _note_hook(self, tensor: Tensor, hook: Callable[..., Any]) -> None:
+        if not private.is_tracing() and not tensor.is_leaf and (edge := self.nodes.autograd.of(tensor)):
+            edge[0].hooks[edge[1]] = self.nodes.site()
+            if edge[0].region:
+                edge[0].region.hooks[edge[1]] = hook
+
+    def on_kernel(self, proceed: Function, kernel: Any, args: Any, kwargs: Any) -> Any:
+        if self.paused or self._busy or private.is_tracing():
+            if self._kernel and isinstance(kernel, type):
+                self._kernel.kernel.detaches = True  # a Function inside a transform may alter the gradient
+            return proceed(*args, **kwargs)
+        if self._kernel:
+            self._guard(self._kernel.see, Operator("kernel", hand_written=True), tensors_in((args, kwargs)))
+            return proceed(*args, **kwargs)
+        if isinstance(kernel, type):
+            name = COMPILE if kernel.__name__ == private.COMPILED_GRAPH else kernel.__name__
+            return self._record_kernel(proceed, name, kernel.apply, kernel, args, kwargs)  # type: ignore[attr-defined]
+        if isinstance(kernel, torch._C.ScriptFunction | torch._C.ScriptMethod):
+            return self._record_script(proceed, kernel, args, kwargs)
+        return self._record_kernel(proceed, TRANSFORM, kernel, None, args, kwargs)
+
+    def _record_script(self, proceed: Function, script: Any, args: Any, kwargs: Any) -> Any:
+        """TorchScript runs no Python, so it is an operator like torch's own, except that it may detach."""
+        lowered = self._guard(derivatives.lower_script, script, args, kwargs) if torch.is_grad_enabled() else None
+        if lowered is None:
+            return proceed(*args, **kwargs)
+        return self._record(*lowered, {}, lambda: proceed(*args, **kwargs))
+
+    def _record_kernel(self, proceed: Function, name: str, function: Any, custom: type | None, *arguments: Any) -> Any:
+        call: KernelCall | None = self._guard(self._enter_kernel, name, function, custom, arguments)
+        if call is None:
+            return proceed(*arguments[0], **arguments[1])
+        try:
+            self._kernel = call
+            result = proceed(*arguments[0], **arguments[1])
+            self._guard(call.finish, result)
+        finally:
+            self._kernel = None
+            call.abandon()
+        if call.kernel.hidden:
+            self.with_hidden_parameters.append(call.node)
+        return result
+
+    def _enter_kernel(self, name: str, function: Any, custom: type | None, arguments: Any) -> KernelCall | None:
+        tensors = tensors_in(arguments)
+        if private.is_tracing() or not all(map(is_ordinary, tensors)):
+            return None
+        if not torch.is_grad_enabled():
+            self.nodes.snapshots.before_write(each for each in tensors if not each.requires_grad)
+            return None
+        region = self._region.node if self._region else None
+        node = kernel_node(self.nodes, name, site=region and region.site, key=region and region.key)
+        call = KernelCall(self.nodes, node, function, arguments, custom)
+        call.kernel.is_graph = name == COMPILE
+        if self._region:
+            self._region.graphs.append(node)
+        return call
+
+    def enter_region(self, frame: FrameType) -> None:
+        if self._kernel:
+            self._kernel.kernel.plain = False
+        elif not (self.paused or self._busy or private.is_tracing()) and torch.is_grad_enabled():
+            # Non-reentrant checkpointing runs a block again only for its saved tensors.
+            if not (private.in_backward() and private.saved_tensor_hook()):
+                self._region = self._guard(RegionCall, self.nodes, self._model, frame, self._for_eager_run, modes=True)
+
+    def exit_region(self, frame: FrameType) -> None:
+        region, self._region = self._region, None
+        if region and "result" in frame.f_locals:
+            self._guard(region.finish, frame.f_locals["result"])
+
+    def _for_eager_run(self, on_pass: Callable[[Recording], object]) -> "Recorder":
+        return Recorder(self._model, on_pass, self._report)
+
+    def before_update(self, parameters: list[Tensor]) -> None:
+        """A forward pass may be waiting for its backward pass while another optimizer steps, as in a GAN."""
+        self._guard(self.nodes.snapshots.before_write, parameters)
+        self.casts.note_writes(parameters)
+
+    def on_backward(self, proceed: Function, roots: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
+        retains, creates_graph, targets = args[:3]
+        accumulates, outer = bool(kwargs.get("accumulate_grad")), self._pass
+        ordinary = all(map(is_ordinary, tensors_in([roots, gradients])))
+        is_own = not (self.paused or self._busy or self._kernel or private.is_tracing()) and ordinary
+        if is_own and creates_graph and not accumulates:
+            result = self._unheard_by(outer, lambda: proceed(roots, gradients, *args, **kwargs))
+            self._guard(derivatives.record, self.nodes, roots, gradients, targets, result)
+            return result
+        arguments = self.nodes, self._model, self._guard, roots, gradients, targets, outer
+        live: LivePass | None = self._guard(LivePass, *arguments) if is_own else None
+        if live is None:
+            return self._unheard_by(outer, lambda: proceed(roots, gradients, *args, **kwargs))
+        try:
+            self._pass = live
+            result = self._unheard_by(outer, lambda: proceed(roots, gradients, *args, **kwargs))
+        finally:
+            self._pass = outer
+            live.close()
+        recording = self._guard(live.finish, None if accumulates else result)
+        if recording:
+            with unheard():
+                self._on_pass(recording)
+        for node in () if retains else live.recording.nodes:
+            node.release()
+        if outer is None:
+            self.nodes.end_pass()
+        return result
+
+    @staticmethod
+    def _unheard_by(outer: LivePass | None, work: Callable[[], Any]) -> Any:
+        """A pass inside another may reach the same parameters, and the outer one's hooks must not count that."""
+        if outer is None:
+            return work()
+        was_paused, outer.is_paused = outer.is_paused, True
+        try:
+            return work()
+        finally:
+            outer.is_paused = was_paused

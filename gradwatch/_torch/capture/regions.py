@@ -1,0 +1,138 @@
+"""Runs a compiled region once in eager mode, beside the live call, and records that."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import is_dataclass, replace
+from itertools import takewhile
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gradwatch._core.errors import NotCheckable, attempt, foreign
+from gradwatch._numerics.tolerances import FLOAT32_UNIT, FLOOR_16_BIT
+from gradwatch._torch import private
+from gradwatch._torch.capture.edges import autograd_edges
+from gradwatch._torch.capture.nodes import Nodes
+from gradwatch._torch.model import Model, Site
+from gradwatch._torch.operators import Operator
+from gradwatch._torch.recording import Edge, Gradients, Kind, Node, Recording, Region, ancestors
+from gradwatch._torch.replay.sandbox import Sandbox
+from gradwatch._torch.tensors import copy_of, is_inexact, is_ordinary, relative_distance, size_of
+
+if TYPE_CHECKING:
+    from gradwatch._torch.capture.recorder import Recorder
+
+COMPILE = "torch.compile"
+LARGEST_COPY = 2**24  # numbers of a constant; a larger one is taken to be read only
+
+
+class RegionCall:
+    """Made as the region is entered. Its graphs are recorded as kernels in any case."""
+
+    def __init__(self, nodes: Nodes, model: Model, frame: FrameType, recorder: Callable[..., "Recorder"]) -> None:
+        self._nodes, function = nodes, frame.f_locals["fn"]
+        self.node = nodes.new(Kind.REGION, Operator(COMPILE, hand_written=True))
+        self.graphs: list[Node] = []
+        self._compile = frame.f_locals["self"]
+        self._eager: _EagerRun | None = None
+        # FSDP's hooks keep state of their own, and a lazy module would initialise itself.
+        if nodes.keeps(self.node) and all(is_ordinary(p) and not nn.parameter.is_lazy(p) for p in model.parameters().values()):
+            args, kwargs = frame.f_locals["args"], frame.f_locals["kwargs"]
+            self._eager = attempt(lambda: _EagerRun(nodes, model, recorder, lambda: function(*args, **kwargs)))
+        self._first = Node.next_order()
+
+    def finish(self, result: Any) -> None:
+        """Without a matching eager run, the graphs stay on their own."""
+        nodes, node, eager, outputs = self._nodes, self.node, self._eager, _tensors_in(result)
+        if eager is None or [each.shape for each in outputs] != [each.shape for each in eager.outputs]:
+            return
+        inner = ancestors(eager.recorder.nodes.autograd.of(each) for each in eager.outputs)
+        node.unit = max([node.unit, *(each.unit for each in inner)])
+        pairs = list(zip(outputs, eager.outputs, strict=True))
+        same_masks = FLOOR_16_BIT if node.unit > FLOAT32_UNIT else 1e-3
+        stand_ins: list[Tensor | None] = list(eager.leaves.values())
+        budget = private.compiler_memory_budget()
+        region = Region(self.graphs, eager.outputs, stand_ins, eager.backward, self._compile, budget)
+        if eager.sandbox.drew and any(is_inexact(a) and relative_distance(a, b) > same_masks for a, b in pairs):
+            for kernel in filter(None, (graph.kernel for graph in self.graphs)):
+                kernel.region = replace(region, graphs=[])
+            return
+        if not set(nodes.autograd.frontier(autograd_edges(outputs), self._first)) <= eager.leaves.keys():
+            return
+        node.sources, node.order = list(eager.leaves), Node.next_order()
+        node.size = sum(each.size for each in inner) + sum(map(size_of, outputs))
+        if not node.site.module and (modules := [each.site.module for each in inner if each.kind is not Kind.LEAF]):
+            node.site = Site(node.site.location, _common_module(modules))
+        for index, (ours, theirs) in enumerate(pairs):
+            if ours.requires_grad != theirs.requires_grad:
+                has, lacks = ("compiled code", "eager mode") if ours.requires_grad else ("eager mode", "compiled code")
+                region.mismatch = f"its output {index} takes a gradient in {has}, and is detached in {lacks}"
+            if not any(ours is earlier for earlier in outputs[:index]):
+                nodes.autograd.mark(ours, (node, index), over=self._first)
+        node.region, node.inputs = region, []
+        nodes.hand_to_sampler(node)
+
+
+class _EagerRun:
+    """Every tensor from outside is replaced, so that this graph shares nothing with the live one."""
+
+    def __init__(self, nodes: Nodes, model: Model, recorder: Callable[..., "Recorder"], run: Callable[[], Any]) -> None:
+        self.leaves: dict[Edge, Tensor] = {}
+        self._passes: list[Recording] = []
+        self._nodes: Nodes | None = nodes
+        self._stand_ins = WeakIdKeyDictionary()
+        self.recorder = recorder(self._passes.append)
+        self.sandbox = Sandbox(model, self._stand_in)
+        self.sandbox.refuses_backward = True
+        with self.sandbox.entered(self.recorder), foreign("running it eagerly"):
+            self.outputs = [self.sandbox.replaced(each) for each in _tensors_in(run())]
+        self.sandbox.refuses_backward, self._nodes = False, None
+        if not self.recorder.nodes.complete or self.recorder.failed:
+            raise NotCheckable("the eager run does not fit in memory.")
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        if tensor not in self._stand_ins:
+            edge = self._nodes.autograd.of(tensor) if self._nodes else None
+            if edge is None:
+                self._stand_ins[tensor] = copy_of(tensor) if tensor.numel() <= LARGEST_COPY else tensor.detach()
+            else:
+                is_weight = isinstance(tensor, nn.Parameter)
+                leaf = nn.Parameter(tensor.detach()) if is_weight else copy_of(tensor).requires_grad_()
+                leaf = self.leaves.setdefault(edge, leaf)
+                self.recorder.nodes.autograd.name(leaf, edge[0].name if edge[0].kind is Kind.LEAF else None)
+                self._stand_ins[tensor] = leaf
+        return self._stand_ins[tensor]  # type: ignore[no-any-return]
+
+    def backward(self, incoming: Gradients, hooks: Mapping[int, Callable[..., Any]]) -> Recording:
+        """Leaves the eager gradients on the stand-ins. torch's own errors get through: one may be the finding."""
+        roots = {index: gradient for index, gradient in incoming.items() if self.outputs[index].requires_grad}
+        for leaf in self.leaves.values():
+            leaf.grad = None
+        for index in hooks.keys() - incoming.keys():
+            if self.outputs[index].requires_grad:
+                self.outputs[index].register_hook(hooks[index])
+        with self.sandbox.entered(self.recorder), foreign("its eager backward pass"):
+            outputs = [self.outputs[index] for index in roots]
+            torch.autograd.backward(outputs, [g.to(o) for g, o in zip(roots.values(), outputs, strict=True)], True)
+        if not self._passes:
+            raise NotCheckable("its eager backward pass could not be recorded.")
+        recording, self._passes[:] = self._passes[-1], []
+        return recording
+
+
+def _tensors_in(result: Any) -> list[Tensor]:
+    """A model's result may be a dataclass or a distribution."""
+    found = []
+    for leaf in private.tree_leaves(result):
+        if isinstance(leaf, Tensor):
+            found.append(leaf)
+        elif (is_dataclass(leaf) or isinstance(leaf, torch.distributions.Distribution)) and hasattr(leaf, "__dict__"):
+            found += _tensors_in(list(vars(leaf).values()))
+    return found
+
+
+def _common_module(modules: list[str | None]) -> str | None:
+    columns = zip(*((module or "").split(".") for module in modules), strict=False)
+    return ".".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, columns)) or None

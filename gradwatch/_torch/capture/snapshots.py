@@ -1,0 +1,89 @@
+"""Keeps tensors' values without copying them, until something is about to overwrite them."""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from gradwatch._torch import devices, private
+from gradwatch._torch.tensors import address, copy_of, size_of
+
+SHARE_OF_MEMORY = 0.25  # of what would be free without gradwatch; the step's own peak is still to come
+COPIED_AT_ONCE = 2**16  # numbers; a small constant may be a NumPy array or a running statistic, written unseen
+
+
+class OverBudget(Exception):
+    """Keeping more would put the training's own memory at risk."""
+
+
+class Snapshot:
+    __slots__ = ("__weakref__", "address", "edited", "tensor", "version")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = Tensor.detach(tensor)
+        self.address = address(self.tensor)
+        self.version: int | None = private.version(self.tensor)
+        """None once it has a copy of its own."""
+        self.edited = False
+
+    @property
+    def is_intact(self) -> bool:
+        """False after a write that the recorder did not see, or once FSDP has freed the memory."""
+        return self.version is None or (self.version, self.address) == (private.version(self.tensor), address(self.tensor))
+
+    def separate(self) -> None:
+        if self.version is not None and self.is_intact:
+            self.tensor, self.version = copy_of(self.tensor), None
+
+
+class Snapshots:
+    def __init__(self) -> None:
+        self._sharing: dict[int, list[weakref.ref[Snapshot]]] = {}
+        self._held: list[tuple[weakref.ref[Snapshot | Tensor], torch.device, int]] = []
+        self._unchecked: Counter[torch.device] = Counter()
+        self._slack: dict[torch.device, float] = {}
+
+    def take(self, tensor: Tensor, copy: bool = False) -> Snapshot:
+        snapshot = Snapshot(tensor)
+        sharing = self._sharing.get(snapshot.address)
+        if copy or not snapshot.address or (not tensor.requires_grad and tensor.numel() <= COPIED_AT_ONCE):
+            self.charge(snapshot, snapshot.tensor)
+            snapshot.separate()
+            return snapshot
+        if not (sharing and sharing[-1]()) and not isinstance(tensor, torch.nn.Parameter):
+            self.charge(snapshot, snapshot.tensor)
+        self._sharing.setdefault(snapshot.address, []).append(weakref.ref(snapshot))
+        return snapshot
+
+    def before_write(self, tensors: Iterable[Tensor], announced: bool = True) -> None:
+        """A write that is not `announced` to autograd, as through `.data`, can change what its backward pass reads."""
+        for tensor in tensors:
+            copies: dict[object, Tensor] = {}
+            for reference in self._sharing.pop(address(tensor), ()):
+                if (snapshot := reference()) is None or snapshot.version is None or not snapshot.is_intact:
+                    continue
+                shared, snapshot.edited = snapshot.tensor, not announced
+                place = shared.storage_offset(), shared.shape, shared.stride(), shared.dtype
+                if place not in copies:
+                    self.charge(snapshot, shared)
+                    copies[place] = copy_of(shared)
+                snapshot.tensor, snapshot.version = copies[place], None
+
+    def charge(self, holder: Snapshot | Tensor, tensor: Tensor) -> None:
+        """Counts the memory for as long as `holder` lives. Raises OverBudget before too much is held."""
+        device, size = tensor.device, size_of(tensor)
+        self._held.append((weakref.ref(holder), device, size))
+        self._unchecked[device] += size
+        if self._unchecked[device] >= self._slack.get(device, 0):  # asking for the free memory is slow
+            self._held = [entry for entry in self._held if entry[0]() is not None]
+            held, free = sum(entry[2] for entry in self._held if entry[1] == device), devices.free_bytes(device)
+            self._unchecked[device], self._slack[device] = 0, free / 64
+            if held > SHARE_OF_MEMORY * (held + free):
+                raise OverBudget
+
+    def forget_released(self) -> None:
+        alive = ((key, [each for each in references if each()]) for key, references in self._sharing.items())
+        self._sharing = {key: references for key, references in alive if references}
+        self._held = [entry for entry in self._held if entry[0]() is not None]

@@ -1,0 +1,1 @@
+"""What ranks tell each other, and what only all of them together can check."""

@@ -1,0 +1,1 @@
+"""Finds the operator behind wrong gradients, and writes its repro bundle."""

@@ -1,0 +1,59 @@
+"""Narrows a fault in compiled code down, from the region's eager recording and which parameters are wrong."""
+
+import types
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from gradwatch._core.causes import Cause, shorten
+from gradwatch._core.errors import attempt, foreign
+from gradwatch._core.records import list_names
+from gradwatch._numerics.tolerances import STEADY, floor
+from gradwatch._torch.localize import bundle
+from gradwatch._torch.localize.causes import cause_at
+from gradwatch._torch.recording import Call, Kind, Node, Recording, Region
+from gradwatch._torch.replay.evaluate import differentiate, prepared
+from gradwatch._torch.replay.paths import TRAINING
+from gradwatch._torch.tensors import relative_distance, tensors_in
+
+MOST_COMPILES = 4  # each takes seconds
+
+
+def narrowed(node: Node, region: Region, eager: Recording, right: Collection[str], details: list[str]) -> Cause:
+    """`right` are the parameters whose gradients agree. The fault lies where nothing behind it is right."""
+    writer, bits = bundle.of_region(region, eager), eager.bits(right)
+    if any(each.hooks or live.hooked for each, live in eager.live.items()):
+        return cause_at(node, [*details, "the region has a gradient hook; compiled code can skip or misplace one"], writer)
+    suspects = [
+        call
+        for each in reversed(eager.nodes)
+        if each.kind is Kind.OPERATOR and (call := eager.call_of.get(each)) and not each.operator.moves and not call.draws
+        if any(source and eager.upstream[source[0]] and not eager.upstream[source[0]] & bits for source in each.sources)
+    ]
+    distinct = list({call.node.signature + (call.node.site.module,): call for call in suspects}.values())  # type: ignore[operator]
+    for call in distinct[:MOST_COMPILES]:
+        if attempt(partial(_is_wrong_when_compiled, call, region)):
+            place = ", ".join(filter(None, [shorten(call.node.site.location or ""), call.node.site.module]))
+            cause = cause_at(node, [*details, f"narrowed to {call.node.operator.name} ({place}), which is wrong when compiled alone"], writer)
+            return replace(cause, module=call.node.site.module or cause.module, location=call.node.site.location)
+    names = [" in ".join(filter(None, [call.node.operator.name, call.node.site.module])) for call in distinct]
+    among = f"; it lies at or behind {list_names(names)}" if names else ""
+    return cause_at(node, [*details, f"it could not be narrowed to one operator{among}"], writer)
+
+
+def _alone(function: Any, args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _is_wrong_when_compiled(call: Call, region: Region) -> bool:
+    if call.node.view or call.node.written is not None or call.outgoing is None:
+        return False
+    # A code object of its own, so that this counts towards no recompile limit.
+    compiled = region.compile(types.FunctionType(_alone.__code__.replace(), {}))
+    inputs = prepared(call.node, call.inputs, TRAINING)
+    with foreign("compiling it alone"), call.node.autocast.entered():
+        outputs = tensors_in(compiled(call.node.function, *call.node.filled(inputs)))
+    gradients = differentiate(outputs, call.incoming, inputs, call.wanted, TRAINING)
+    shared = gradients.keys() & call.outgoing.keys()
+    return any(relative_distance(gradients[i], call.outgoing[i]) > STEADY * floor(call.node.unit) for i in shared)

@@ -1,0 +1,298 @@
+"""Every private torch API that gradwatch relies on. tests/torch_backend/test_private.py pins what each does."""
+
+import pkgutil
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from operator import attrgetter
+from types import FrameType
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+__all__ = ["TorchDispatchMode", "tree_flatten", "tree_leaves", "tree_unflatten"]
+
+# The attributes that are patched, as "owner:name".
+ENGINE = "torch.autograd:_engine_run_backward"
+"""Called as (roots, root gradients, retain_graph, create_graph, inputs, ..., accumulate_grad=)."""
+FUNCTION_APPLY = "torch.autograd.function._SingleLevelFunction:apply"
+"""Below `Function.apply`, which users often bind to a name at import."""
+EVAL_FRAME = "torch._dynamo.eval_frame:_maybe_set_eval_frame"
+"""Called as compiled code is entered and left."""
+TOTAL_NORM = "torch.nn.utils.clip_grad:_get_total_norm"
+TRANSFORMS = (
+    "torch._functorch.apis:vmap_impl",
+    "torch._functorch.eager_transforms:grad_and_value_impl",
+    "torch._functorch.eager_transforms:_jvp_with_argnums",
+)
+SCRIPT_CALLS = ("torch._C.ScriptFunction:__call__", "torch._C.ScriptMethod:__call__")
+
+COMPILED_GRAPH = "CompiledFunction"
+"""The name of the `autograd.Function` through which each compiled graph runs."""
+
+RECORDING = "recording a step"
+FEATURES = {
+    RECORDING: (
+        *(ENGINE, FUNCTION_APPLY, "torch._C:_current_graph_task_id", "torch._C:_DisableTorchDispatch"),
+        *("torch._C:_push_on_torch_function_stack", "torch._C:_pop_torch_function_stack"),
+        *("torch._C:_len_torch_function_stack", "torch._C:_get_function_stack_at"),
+        *("torch._C._autograd:_top_saved_tensors_default_hooks", "torch._C:_are_functorch_transforms_active"),
+    ),
+    "comparing compiled code with eager mode": (EVAL_FRAME, "torch._dynamo.eval_frame:skip_code"),
+    "reusing the norm that clipping computes": (TOTAL_NORM,),
+    "checking torch.func transforms": TRANSFORMS,
+    "checking TorchScript": (*SCRIPT_CALLS, "torch._C:_create_function_from_graph"),
+}
+
+
+def locate(symbol: str) -> tuple[Any, str] | None:
+    """The owner and the attribute's name, or None if this torch lacks it."""
+    path, name = symbol.split(":")
+    owner = _owner(path)
+    return (owner, name) if hasattr(owner, name) else None
+
+
+@cache
+def _owner(path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return None
+
+
+def missing_features() -> dict[str, str]:
+    """By feature, a symbol that it needs and this torch lacks."""
+    return {feature: symbol for feature, symbols in FEATURES.items() for symbol in symbols if not locate(symbol)}
+
+
+version_of = attrgetter("_version")
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Tensor, value: int) -> None:
+    if not tensor.is_inference():
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (value,))
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def identity_of(tensor: Tensor) -> tuple[int, int]:
+    """Stays the same while a gradient passes from one autograd node to the next, untouched."""
+    return tensor._cdata, version(tensor)
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """A subclass that redefines operators, such as DTensor or FakeTensor."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    return cast(Tensor, getattr(tensor, "_local_tensor", tensor))
+
+
+def shard_offsets(tensor: Any) -> tuple[int, ...]:
+    """Where a DTensor's local shard starts in the whole tensor."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1]
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    """Without coalescing, which sorts."""
+    return tensor._values() if tensor.layout == torch.sparse_coo else tensor.values()
+
+
+def norms(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Sequence[Tensor]:
+    return torch._foreach_norm(list(tensors), 2, dtype=dtype)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_tracing() -> bool:
+    """Inside `torch.export`, `torch.jit.trace` or a `torch.func` transform, where tensors only stand for values."""
+    return torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
+
+
+def saved_tensor_hook() -> str | None:
+    """The name of the hook that packs saved tensors. Non-reentrant checkpointing has one."""
+    hooks = cast(Any, torch._C._autograd)._top_saved_tensors_default_hooks(False)
+    return None if hooks is None else str(getattr(hooks[0], "__qualname__", hooks[0]))
+
+
+def notes_on(node: Node) -> dict[Any, Any]:
+    """Autograd's place for annotations. Its type stub calls the attribute a method."""
+    return cast(dict[Any, Any], node.metadata)
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def hooks_beside(handle: Any) -> Mapping[int, object]:
+    """All hooks in the table that `handle` belongs to."""
+    return cast(Mapping[int, object], handle.hooks_dict_ref())
+
+
+def post_accumulate_hooks(tensor: Tensor) -> dict[int, object]:
+    return cast(dict[int, object], tensor._post_accumulate_grad_hooks or {})
+
+
+def without_function_modes() -> AbstractContextManager[None]:
+    return torch._C.DisableTorchFunction()
+
+
+def without_dispatch_modes() -> AbstractContextManager[None]:
+    """Selective checkpointing counts operators in a dispatch mode, and must not count gradwatch's."""
+    modes = torch._C._len_torch_dispatch_stack()
+    return cast(AbstractContextManager[None], torch._C._DisableTorchDispatch() if modes else nullcontext())
+
+
+def in_dispatch_mode(kind: type) -> bool:
+    return any(type(torch._C._get_dispatch_stack_at(i)) is kind for i in range(torch._C._len_torch_dispatch_stack()))
+
+
+def other_dispatch_modes_off() -> AbstractContextManager[object]:
+    return cast(AbstractContextManager[object], torch.utils._python_dispatch._disable_current_modes())
+
+
+def function_modes_are_on() -> bool:
+    return torch._C._is_torch_function_mode_enabled()
+
+
+def function_modes() -> list[Any]:
+    """This thread's stack, from the bottom."""
+    return [torch._C._get_function_stack_at(index) for index in range(torch._C._len_torch_function_stack())]
+
+
+def set_function_modes(modes: Sequence[Any]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def is_device_mode(mode: object) -> bool:
+    """`with torch.device(...)`, which insists on the bottom of the stack."""
+    return type(mode).__name__ == "DeviceContext"
+
+
+def declare_to_torchscript(function: Callable[..., Any], operator: str | None) -> None:
+    """TorchScript knows builtins by identity, so it must be told of a patched one. None forgets it."""
+    table = torch.jit._builtins._get_builtin_table()
+    table.pop(id(function), None) if operator is None else table.update({id(function): operator})
+
+
+def function_of_script(script: Any) -> tuple[Callable[..., Any], list[Tensor], set[str]]:
+    """A pure function of a scripted call's arguments and its module's tensors; those tensors; its operators."""
+    graph, tensors = script.inlined_graph.copy(), []
+    if isinstance(script, torch._C.ScriptMethod):
+        graph, tensors = torch._C._jit_pass_lower_graph(graph, script.owner)
+    operators = {word.partition("(")[0][6:] for word in str(graph).split() if word.startswith("aten::")}
+    return torch._C._create_function_from_graph("script", graph), list(tensors), operators
+
+
+@contextmanager
+def torchscript_unoptimised() -> Iterator[None]:
+    with torch.jit._fuser.optimized_execution(False):
+        yield
+
+
+def is_library_operator(function: object) -> bool:
+    return isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
+def qualified_name(operator: Any) -> str:
+    """Such as "aten::add"."""
+    return str(getattr(operator, "overloadpacket", operator)._qualified_op_name)
+
+
+def written_arguments(operator: Any) -> list[tuple[int, str]]:
+    """The position and name of each argument that a library operator writes to."""
+    overload = operator if isinstance(operator, torch._ops.OpOverload) else getattr(operator, operator.overloads()[0])
+    arguments = enumerate(overload._schema.arguments)
+    return [(index, each.name) for index, each in arguments if each.alias_info and each.alias_info.is_write]
+
+
+def argument(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], name: str) -> Any:
+    """An aten operator's argument by name; None if it has none or it was left out."""
+    names = [each.name for each in operator._schema.arguments]
+    return {**dict(zip(names, args, strict=False)), **kwargs}.get(name)
+
+
+def library_backward(operator: Any) -> tuple[str, Callable[..., Any] | None]:
+    """The module that defines a `torch.library.custom_op`, and its backward function, where known."""
+    definition = torch._library.custom_ops.OPDEFS.get(qualified_name(operator))
+    return (definition._init_fn.__module__, definition._backward_fn) if definition else ("", None)
+
+
+def is_compile_frame(frame: FrameType) -> bool:
+    """The frame of a call of `torch.compile`'s wrapper. Its locals are `fn`, `args`, `kwargs`, and then `result`."""
+    return frame.f_code.co_name == "compile_wrapper" and frame.f_code.co_filename.endswith("eval_frame.py")
+
+
+def has_entered(frame: FrameType) -> bool:
+    """The wrapper leaves early, without entering, where it is being traced itself."""
+    return "cleanups" in frame.f_locals
+
+
+def keep_out_of_dynamo(function: Any) -> Any:
+    """Dynamo then never compiles the function as a frame of its own, though it may still trace through it."""
+    place = locate("torch._dynamo.eval_frame:skip_code")
+    for each in (function, getattr(function, "__wrapped__", None)):
+        if place and "gradwatch" in getattr(getattr(each, "__code__", None), "co_filename", ""):
+            getattr(*place)(each.__code__)  # type: ignore[union-attr]
+    return function
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """A wrapper that a `torch.func` transform has made."""
+    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def uses_cuda_graphs() -> bool:
+    """Running such a graph again overwrites the memory in which the live step's results lie."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    if trees is None or not torch.cuda.is_initialized():
+        return False
+    return trees.get_manager(torch.cuda.current_device(), create_if_none_exists=False) is not None
+
+
+def compiler_memory_budget() -> float:
+    config = sys.modules.get("torch._functorch.config")
+    return float(config.activation_memory_budget) if config else 1.0
+
+
+def is_nn_builtin(name: str, function: object) -> bool:
+    return getattr(torch._C._nn, name, None) is function
+
+
+def step_hook_tables(optimizer: torch.optim.Optimizer) -> tuple[Any, Any]:
+    """The ordered dictionaries of the hooks that run before and after the optimizer's step."""
+    return optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+
+
+def unscales_in_step(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+def default_store(prefix: str) -> Any:
+    c10d: Any = torch.distributed.distributed_c10d
+    return c10d.PrefixStore(prefix, c10d._get_default_store())
+
+
+def averages_every_step(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
+    """Not so under local SGD, where ranks are meant to differ."""
+    hooks = [getattr(hook, "__name__", "") for hook, _ in ddp._comm_hooks]
+    return not any("localSGD" in name or "hierarchical" in name for name in hooks)

@@ -1,0 +1,326 @@
+"""What the recorder leaves of one backward pass: a graph of operators, with their values and live gradients."""
+
+import enum
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradwatch._numerics.tolerances import FLOAT32_UNIT
+from gradwatch._torch.capture.snapshots import Snapshot
+from gradwatch._torch.devices import NO_AUTOCAST, Autocast
+from gradwatch._torch.model import Model, Site
+from gradwatch._torch.operators import Operator
+from gradwatch._torch.tensors import map_leaves
+
+_orders = count()
+OUTSIDE = "a tensor outside the model"
+Edge = tuple["Node", int]
+"""One output of a node."""
+Gradients = dict[int, Tensor]
+"""By the position of an input or an output."""
+Fingerprints = dict[Hashable, list[tuple[Tensor, Tensor]]]
+"""By call site: a sample of each call's first input, and of its output."""
+
+
+class Kind(enum.Enum):
+    LEAF = enum.auto()
+    OPERATOR = enum.auto()
+    """One of torch's own, which can run on any path."""
+    DERIVATIVE = enum.auto()
+    """`autograd.grad(create_graph=True)`, with all that it differentiates as its body."""
+    KERNEL = enum.auto()
+    """Code that can run only as training runs it: a Function, a library operator, a transform or a compiled graph."""
+    REGION = enum.auto()
+    """One call of compiled code, with an eager run beside it."""
+    UNRECORDED = enum.auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """Stands for one of a node's inputs in its arguments."""
+
+    index: int
+
+
+class View(NamedTuple):
+    """The part of its base that a view covers."""
+
+    base_strides: tuple[int, ...]
+    size: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
+class Body(NamedTuple):
+    """The operators inside a node, as a function from its inputs to its outputs."""
+
+    nodes: Sequence["Node"]
+    inputs: Sequence[Edge | None]
+    outputs: Sequence[Edge | None]
+
+
+@dataclass
+class Kernel:
+    """What was seen of a kernel while it ran."""
+
+    custom: type | None = None
+    """The `autograd.Function`, if it is one."""
+    plain: bool = True
+    """Its forward pass called only torch's own operators."""
+    communicates: bool = False
+    computes: bool = False
+    """Its forward pass does more than to move values."""
+    detaches: bool = False
+    draws: bool = False
+    hidden: dict[str, Edge] = field(default_factory=dict)
+    """The trainable parameters that it used, though they are not among its inputs."""
+    fingerprints: Fingerprints = field(default_factory=dict)
+    closure: list[Tensor] = field(default_factory=list)
+    """For a transform: the tensors that its function refers to. They are its last inputs."""
+    dirty: bool = False
+    """It returns one of its inputs."""
+    is_graph: bool = False
+    region: "Region | None" = None
+    """For a compiled graph whose eager run drew other dropout masks, and so serves only to narrow a fault down."""
+
+
+@dataclass
+class Region:
+    """The eager run of a compiled region."""
+
+    graphs: list["Node"]
+    outputs: list[Tensor]
+    stand_ins: list[Tensor | None]
+    """For each source, the leaf that took its place."""
+    record_backward: Callable[..., "Recording"]
+    compile: Callable[[Callable[..., Any]], Callable[..., Any]]
+    memory_budget: float
+    hooks: dict[int, Callable[..., Any]] = field(default_factory=dict)
+    mismatch: str | None = None
+    """How its outputs differ from eager mode's in whether they take a gradient."""
+
+
+@dataclass(eq=False)
+class Node:
+    kind: Kind
+    operator: Operator
+    site: Site = field(default_factory=Site)
+    sources: list[Edge | None] = field(default_factory=list)
+    """For each input, where its gradient goes. None for a constant."""
+    function: Callable[..., Any] | None = None
+    arguments: tuple[tuple[Any, ...], dict[str, Any]] = field(default_factory=lambda: ((), {}))
+    inputs: list[Snapshot | None] | None = None
+    """None once released, or if the scope keeps no values of this node."""
+    outputs: list[Snapshot | None] = field(default_factory=list)
+    devices: list[torch.device] = field(default_factory=list)
+    autocast: Autocast = NO_AUTOCAST
+    unit: float = FLOAT32_UNIT
+    written: int | None = None
+    """The input that it overwrites."""
+    view: View | None = None
+    """The part of that input that it overwrites."""
+    draws: list[Tensor] | None = None
+    hides_draws: bool = False
+    random_states: dict[torch.device, Tensor] = field(default_factory=dict)
+    """Where the draws are not known: the generators that moved meanwhile, as they were before."""
+    saved_through: str | None = None
+    """The hook that packed what it saved for backward."""
+    body: Body | None = None
+    kernel: Kernel | None = None
+    region: Region | None = None
+    name: str | None = None
+    """A parameter's name, or why the node is unrecorded."""
+    hooks: dict[int, Site] = field(default_factory=dict)
+    """By output, where a gradient hook was registered."""
+    differentiated: bool = False
+    """A derivative of it is part of the loss, so gradient also enters it from the side."""
+    items: Tensor | int | None = None
+    """For a reduction to one number: over how many items."""
+    key: Hashable = None
+    """The same for the same call in another step."""
+    size: int = 0
+    """The bytes of its inputs and outputs."""
+    pieces: list[Any] = field(default_factory=list)
+    order: int = field(default_factory=_orders.__next__)
+
+    @staticmethod
+    def next_order() -> int:
+        """A node comes after all its sources."""
+        return next(_orders)
+
+    @property
+    def signature(self) -> Hashable:
+        """Shared by the calls that one line makes for all layers."""
+        return self.operator.name, self.site.location
+
+    def filled(self, inputs: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args, kwargs = map_leaves(lambda each: inputs[each.index] if type(each) is Slot else each, self.arguments)
+        return args, kwargs
+
+    def release(self) -> None:
+        self.inputs = self.draws = self.body = None
+        self.outputs = []
+        if self.kernel:
+            self.kernel.closure, self.kernel.region = [], None
+        for graph in self.region.graphs if self.region else ():
+            graph.release()
+        self.region = None
+
+
+@dataclass(eq=False)
+class Call:
+    """A node, or a piece of one, with all that is needed to run it again."""
+
+    node: Node
+    inputs: list[Tensor]
+    outputs: list[Tensor | None]
+    incoming: Gradients
+    outgoing: Gradients | None
+    """As training computed them. None where they could not be told apart, and a repeat must stand in."""
+    wanted: list[int]
+    """The inputs whose gradient leads to a parameter."""
+    draws: list[Tensor] | None = None
+    body: Body | None = None
+    whole: bool = True
+    edited: bool = False
+    """One of its tensors was overwritten behind autograd's back before the backward pass."""
+    hooked: bool = False
+    """A hook on its autograd node may have changed `outgoing`."""
+    addresses: tuple[int, ...] = ()
+
+
+@dataclass
+class Live:
+    """What the backward pass showed of one node."""
+
+    incoming: Gradients = field(default_factory=dict)
+    outgoing: Gradients = field(default_factory=dict)
+    reached: bool = False
+    wired: bool = False
+    hooked: bool = False
+    before_hooks: Gradients = field(default_factory=dict)
+    after_hooks: Gradients = field(default_factory=dict)
+    """For hooked outputs, fingerprints of the gradient."""
+    nested: list[Tensor] | None = None
+    """For a kernel whose backward ran a backward pass of its own: fingerprints of that pass's roots and results."""
+    given: list[Tensor | None] = field(default_factory=list)
+    returned: Gradients = field(default_factory=dict)
+    """For a kernel, fingerprints of the gradients that it was given and that it returned."""
+    recomputed: Fingerprints = field(default_factory=dict)
+    inner_gap: str | None = None
+    overwrote: tuple[Edge, float] | None = None
+    """Whose gradient it overwrote, and by what relative amount."""
+
+
+@dataclass(eq=False)
+class Recording:
+    model: Model
+    nodes: list[Node]
+    """In the order of the forward pass."""
+    roots: dict[Edge, Tensor]
+    leaves: list[Node]
+    """Those that the pass computes a gradient for."""
+    complete: bool
+    """Whether every operator's values were kept, and not only a sample's."""
+    site: Site = field(default_factory=Site)
+    live: dict[Node, Live] = field(default_factory=dict)
+    calls: list[Call] = field(default_factory=list)
+    beyond: Sequence[str] = (OUTSIDE,)
+    """The parameters nearest behind the leaves that are none, such as a checkpointed block's inputs."""
+    losses: list[Tensor] = field(default_factory=list)
+    """Fingerprints of the roots' values."""
+    accumulates: bool = True
+    enclosing: Live | None = None
+    """Of the kernel in whose backward this pass ran."""
+    step: int = 0
+
+    @cached_property
+    def upstream(self) -> dict[Node, int]:
+        """For each node, one bit for each of `leaves` that its gradient reaches."""
+        bits = {leaf: 1 << index for index, leaf in enumerate(self.leaves)}
+        for node in self.nodes:
+            for source in all_sources(node):
+                bits[node] = bits.get(node, 0) | bits.get(source[0], 0)
+            bits.setdefault(node, 0)
+        return bits
+
+    @cached_property
+    def call_of(self) -> dict[Node, Call]:
+        return {call.node: call for call in self.calls if call.whole}
+
+    @cached_property
+    def parameters(self) -> dict[str, Node]:
+        return {leaf.name: leaf for leaf in self.leaves if leaf.name}
+
+    def bits(self, names: Iterable[str], others: bool = False) -> int:
+        """Those of the named parameters, and perhaps of the leaves that are no parameters."""
+        chosen = set(names)
+        digits = ["01"[leaf.name in chosen or (others and leaf.name is None)] for leaf in reversed(self.leaves)]
+        return int("".join(digits) or "0", 2)
+
+    def names(self, bits: int) -> list[str]:
+        pairs = zip(self.leaves, reversed(f"{bits:b}"), strict=False)
+        return [leaf.name for leaf, digit in pairs if digit == "1" and leaf.name]
+
+    def behind(self, nodes: Iterable[Node]) -> list[str]:
+        """The parameters whose gradient passes through any of these nodes."""
+        bits = 0
+        for node in nodes:
+            bits |= self.upstream.get(node, 0)
+        return self.names(bits)
+
+    def nearest(self, edge: Edge | None) -> list[str]:
+        """The parameters of the first layers that a gradient along this edge reaches."""
+        names: list[str] = []
+        stack, seen = [edge[0]] if edge else [], set()
+        while stack:
+            node = stack.pop()
+            if node in seen or not self.upstream.get(node):
+                continue
+            seen.add(node)
+            sources = [source[0] for source in all_sources(node)]
+            if own := [name for each in (node, *sources) if self.upstream.get(each) and (name := _parameter(each))]:
+                names += own
+            elif node.kind is Kind.LEAF:
+                names += self.beyond
+            else:
+                stack += sources
+        return list(dict.fromkeys(names))
+
+
+def all_sources(node: Node) -> list[Edge]:
+    return [*filter(None, node.sources), *(node.kernel.hidden.values() if node.kernel else ())]
+
+
+def _parameter(node: Node) -> str | None:
+    """The parameter that this node is, or is only a cast or a view of."""
+    while node.operator.moves and len(node.sources) == 1 and node.sources[0]:
+        node = node.sources[0][0]
+    return node.name if node.kind is Kind.LEAF else None
+
+
+def ancestors(edges: Iterable[Edge | None]) -> list[Node]:
+    """Every node that gradient flows to from these edges, in the order of the forward pass."""
+    stack, found = [edge[0] for edge in edges if edge], set()
+    while stack:
+        if (node := stack.pop()) not in found:
+            found.add(node)
+            stack += [source[0] for source in all_sources(node)]
+    return sorted(found, key=lambda node: node.order)
+
+
+def values_of(snapshots: Iterable[Snapshot | None]) -> list[Any]:
+    return [each and each.tensor for each in snapshots]
+
+
+def add_to(gradients: dict[Any, Tensor], more: Mapping[Any, Tensor]) -> None:
+    for key, gradient in more.items():
+        if (held := gradients.get(key)) is not None:
+            gradient = gradient.to(held.device)
+            gradient = gradient + held if held.is_sparse else held + gradient  # torch adds sparse to dense only
+        gradients[key] = gradient

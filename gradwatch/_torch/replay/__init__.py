@@ -1,0 +1,1 @@
+"""Runs a recording, or a part of one, on a path."""

@@ -1,0 +1,273 @@
+"""Where user code runs again. Its writes to tensors, its changes to modules and its draws are undone afterwards."""
+
+import copy
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gradwatch._core import signals
+from gradwatch._core.errors import NotCheckable
+from gradwatch._core.patch import patched
+from gradwatch._core.random_streams import RandomStreams
+from gradwatch._core.replaying import replaying
+from gradwatch._torch import devices, operators, private
+from gradwatch._torch.capture.draws import draws
+from gradwatch._torch.capture.edges import autograd_edges, walk
+from gradwatch._torch.capture.intercept import Function, Listener, unheard
+from gradwatch._torch.model import Model
+from gradwatch._torch.operators import Operator
+from gradwatch._torch.tensors import address, is_inexact, is_ordinary, map_tensors, tensors_in
+
+LARGEST_BUFFER = 2**24  # numbers; the writes to a larger one are undone only where an operator shows them
+
+
+class Communicates(NotCheckable):
+    def __init__(self) -> None:
+        super().__init__("it communicates with other ranks, which a replay must not.")
+
+
+class UsesPointers(NotCheckable):
+    def __init__(self) -> None:
+        super().__init__("it reads memory through a pointer, so it can be given only training's dtype.")
+
+
+class Sandbox(Listener):
+    def __init__(self, model: Model, stand_in: Callable[[Tensor], Tensor] | None = None, is_replay: bool = True) -> None:
+        """`stand_in` replaces each tensor from outside. A first run by `gradwatch.check` is no replay."""
+        self.stand_in, self.runs_eagerly = stand_in, is_replay
+        self.refuses_backward = self.refuses_pointers = self.mutes_dropout = self.drew = False
+        self.fill: float | None = None
+        """What uninitialised memory is to hold."""
+        self.random_states: dict[torch.device, Tensor] = {}
+        """Where each device's generator is to start from, if the code draws."""
+        self.may_step: object = None
+        self._model, self._is_replay = model, is_replay
+        self._made_inside = WeakIdKeyDictionary()
+        self._own_memory: set[int] = set()
+        self._logged: set[object] = set()
+        self._streams, self._undo = RandomStreams(), ExitStack()
+        self._started: set[torch.device] = set()
+
+    @contextmanager
+    def entered(self, recorder: Listener | None = None) -> Iterator[None]:
+        """`protecting` and `running` in one."""
+        with self.protecting(), self.running(recorder):
+            yield
+
+    @contextmanager
+    def protecting(self) -> Iterator[None]:
+        """Saves the modules, and silences the trainer. That is slow, so do it once for many runs."""
+        thread = threading.get_ident()
+
+        def refuse_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+            if threading.get_ident() == thread and optimizer is not self.may_step:
+                raise NotCheckable("it steps an optimizer.")
+
+        def forward_alone(original: Function, ddp: Any, *args: Any, **kwargs: Any) -> Any:
+            return ddp.module(*args, **kwargs) if threading.get_ident() == thread else original(ddp, *args, **kwargs)
+
+        with signals.deferred(), ExitStack() as stack:
+            stack.callback(_save_modules(self._model.modules()))
+            stack.enter_context(self._model.quiet())
+            stack.enter_context(register_optimizer_step_pre_hook(refuse_step))
+            stack.enter_context(patched(nn.parallel.DistributedDataParallel, "forward", forward_alone))
+            yield
+
+    @contextmanager
+    def running(self, recorder: Listener | None = None) -> Iterator[None]:
+        self._streams, self._undo, self._started, self._logged = RandomStreams(), ExitStack(), set(), set()
+        with ExitStack() as stack:
+            for manager in (unheard(), torch.inference_mode(False), torch.autograd.set_multithreading_enabled(False)):
+                stack.enter_context(manager)
+            stack.enter_context(torch.enable_grad())
+            if self._is_replay:
+                stack.enter_context(replaying())
+                stack.enter_context(devices.Autocast.current().entered())
+                stack.enter_context(private.other_dispatch_modes_off())
+            if private.saved_tensor_hook():  # a checkpoint around this would count what is saved
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
+            stack.enter_context(self._undo)
+            stack.enter_context(self._streams.following())
+            if threading.active_count() == 1:
+                self._streams.save(torch.default_generator)
+            for device in self.random_states.keys() - {devices.CPU}:  # a kernel can read these without an operator
+                self.before_draw(device)
+            for listener in filter(None, (recorder, self)):
+                listener.open(on_top=True)
+                stack.callback(listener.close)
+            with _BelowAutograd(self) if self._is_replay else nullcontext():
+                yield
+            self.drew |= self._streams.moved()
+
+    def before_draw(self, device: torch.device) -> None:
+        if device not in self._started and device.type != "meta":
+            self._started.add(device)
+            if device.type == "cuda" and any(isinstance(m, nn.RNNBase) and m.dropout for m in self._model.modules()):
+                raise NotCheckable("it draws on a GPU, and rewinding that generator would reset cuDNN's RNN dropout.")
+            self._streams.save(generator := devices.generator(device))
+            if device in self.random_states:
+                generator.set_state(self.random_states[device])
+
+    def replaced(self, tensor: Tensor) -> Tensor:
+        if self.stand_in is None or tensor in self._made_inside or private.is_transformed(tensor):
+            return tensor
+        with private.without_function_modes():
+            stand_in = self.stand_in(tensor) if is_ordinary(tensor) else tensor
+        if stand_in is not tensor:
+            self._made_inside[stand_in] = None
+        return stand_in
+
+    def on_operator(self, operator: Operator, function: Function, args: Any, kwargs: Any) -> Any:
+        if operator.name in ("get", "set"):
+            if operator.name == "set" and function.__self__.__name__ == "grad":  # type: ignore[attr-defined]
+                self._log_gradient(args[0])
+            return function(*args, **kwargs)
+        if operator.communicates and self._is_replay:
+            raise Communicates
+        if operator.exposes_memory and self.refuses_pointers and operator.name not in ("item", "tolist"):
+            raise UsesPointers
+        if self.mutes_dropout:
+            args, kwargs = operators.without_dropout(operator, args, kwargs)
+        if self.stand_in:
+            args, kwargs = map_tensors(self.replaced, (args, kwargs))
+        tensors = tensors_in((args, kwargs))
+        with private.without_function_modes(), private.without_dispatch_modes():
+            if not self._is_replay and (operator.random or operator.hand_written):
+                self._before_unseen_draws()
+            for generator in (each for each in (*args, *kwargs.values()) if isinstance(each, torch.Generator)):
+                self._streams.save(generator)
+            for tensor in operators.written_by(operator, args, kwargs):
+                self._log_write(tensor, rebinds=operator.name == "set_data")
+        result = function(*args, **kwargs)
+        with private.without_function_modes(), private.without_dispatch_modes():
+            self._note_outputs(tensors, result, operator.allocates)
+        return result
+
+    def on_kernel(self, proceed: Function, kernel: Any, args: Any, kwargs: Any) -> Any:
+        if not self._is_replay and not isinstance(kernel, type):
+            self._before_unseen_draws()
+        if self.stand_in:
+            args, kwargs = map_tensors(self.replaced, (args, kwargs))
+        result = proceed(*args, **kwargs)
+        for output in tensors_in(result):
+            self._made_inside[output] = None
+        return result
+
+    def enter_region(self, frame: FrameType) -> None:
+        self._before_unseen_draws()
+
+    def on_backward(self, proceed: Function, roots: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("accumulate_grad"):
+            if self.refuses_backward:
+                raise NotCheckable("it runs a backward pass.")
+            with private.without_function_modes():
+                for function in walk(edge[0] for edge in autograd_edges(tensors_in(roots))):
+                    if isinstance(leaf := getattr(function, "variable", None), Tensor):
+                        self._log_gradient(leaf, clears=True)
+        return proceed(roots, *args, **kwargs)
+
+    def _before_unseen_draws(self) -> None:
+        for device in {devices.CPU, *devices.accelerators(self._model.parameters().values())} if not self._started else ():
+            self._started.add(device)
+            self._streams.save(devices.generator(device))
+
+    def _note_outputs(self, inputs: list[Tensor], result: Any, uninitialised: bool) -> None:
+        if private.is_tracing():
+            outputs, borrowed = [each for each in tensors_in(result) if not private.is_transformed(each)], None
+        else:
+            outputs, borrowed = tensors_in(result), set(map(address, inputs))
+        for output in outputs:
+            if not any(output is each for each in inputs):
+                self._made_inside[output] = None
+                if borrowed is not None and (memory := address(output)) not in borrowed:
+                    self._own_memory.add(memory)
+            if uninitialised and self.fill is not None and is_inexact(output):
+                output.detach().fill_(self.fill)
+
+    def _log_write(self, tensor: Tensor, rebinds: bool) -> None:
+        if private.is_transformed(tensor) or not (memory := address(tensor)) or memory in self._own_memory:
+            return
+        data = tensor.data
+        if rebinds:
+            self._undo.callback(setattr, tensor, "data", data)
+        elif (place := (memory, data.storage_offset(), data.shape, data.stride())) not in self._logged:
+            self._logged.add(place)
+            self._undo.callback(_write_back, tensor.detach(), data.clone(), private.version(tensor))
+
+    def _log_gradient(self, leaf: Tensor, clears: bool = False) -> None:
+        if leaf in self._made_inside or id(leaf) in self._logged:
+            return
+        self._logged.add(id(leaf))
+        self._undo.callback(setattr, leaf, "grad", leaf.grad)
+        if clears:
+            leaf.grad = None
+            hooks = private.post_accumulate_hooks(leaf)  # these step optimizers, or reduce across ranks
+            self._undo.callback(hooks.update, dict(hooks))
+            hooks.clear()
+
+
+class _BelowAutograd(private.TorchDispatchMode):
+    """Sees the draws and collectives inside compiled graphs, TorchScript and library operators too."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._sandbox = sandbox
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
+        kwargs = kwargs or {}
+        if "c10d" in getattr(func, "namespace", ""):
+            raise Communicates
+        with private.without_function_modes():
+            if draws(func, args, kwargs) and kwargs.get("generator") is None:
+                like = next(iter(tensors_in((args, kwargs))), None)
+                self._sandbox.before_draw(kwargs.get("device") or (devices.CPU if like is None else like.device))
+                self._sandbox.drew = True
+            return func(*args, **kwargs)
+
+
+def _write_back(tensor: Tensor, values: Tensor, version: int) -> None:
+    tensor.data.copy_(values)
+    private.set_version(tensor, version)  # a live graph may have saved it
+
+
+def _save_modules(modules: list[nn.Module]) -> Callable[[], None]:
+    """Returns the function that puts back the modules' attributes, the containers among them, and their buffers."""
+    undo: list[Callable[[], object]] = []
+    for module in modules:
+        if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+            continue
+        containers = [each for each in vars(module).values() if isinstance(each, dict | list | set | deque)]
+        undo += [partial(_refill, each, copy.copy(each) if each else ()) for each in (*containers, vars(module))]
+        for buffer in module.buffers(recurse=False):
+            if address(buffer) and buffer.numel() <= LARGEST_BUFFER and not buffer.is_inference() and 0 not in buffer.stride():
+                undo.append(partial(_write_back, buffer.detach(), buffer.detach().clone(), private.version(buffer)))
+
+    def restore() -> None:
+        with private.without_function_modes():
+            for each in undo:
+                each()
+
+    return restore
+
+
+def _refill(container: Any, saved: Any) -> None:
+    is_mapping = isinstance(container, dict)
+    now, before = (each.values() if is_mapping and each else each for each in (container, saved))
+    if len(container) != len(saved) or any(one is not other for one, other in zip(now, before, strict=True)):
+        container.clear()
+        container.update(saved) if is_mapping or isinstance(container, set) else container.extend(saved)
