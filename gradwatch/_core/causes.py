@@ -38,7 +38,7 @@ def _symptom(verdict: Verdict) -> str:
     if verdict.kind == "nonfinite":
         return "has a NaN or infinite gradient"
     if verdict.kind == "zero":
-        return f"gets no gradient (its norm is {gap.reference_norm:.3g} by {path})"
+        return "gets no gradient" + f" (its norm is {gap.reference_norm:.3g} by {path})" * (gap.reference_norm > 0)
     if verdict.kind == "sign_flip":
         return f"has the wrong sign (cosine {gap.cosine:.3f} against {path}{explained})"
     if verdict.kind == "scale":
@@ -50,6 +50,8 @@ def _symptom(verdict: Verdict) -> str:
     if math.isnan(gap.error):
         return "has a wrong gradient"
     amount = percent(gap.error) if gap.error < 100 else f"{gap.error:.2g} times its size"
+    if math.isnan(gap.norm):
+        return f"has a gradient that was changed by {amount} on its way"
     return f"is {amount} off (cosine {gap.cosine:.3f} against {path}{explained})"
 
 

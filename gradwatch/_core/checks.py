@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
@@ -64,7 +64,7 @@ def unmeasured(names: Iterable[str], kind: Kind = "nonfinite", path: str = SENTI
 @dataclass(frozen=True)
 class Request:
     options: Options
-    names: Sequence[str]
+    names: Collection[str]
     """The parameters to compare, in the model's order."""
     thorough: bool = True
     """Whether rare work is due at this step."""

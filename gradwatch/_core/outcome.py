@@ -115,7 +115,6 @@ def _coverage(result: Result, options: Options, trained: Sequence[str], selected
     reasons = {**result.uncovered, **{name: each.reason for each in result.skipped for name in each.parameters}}
     sharp = {verdict.parameter for verdict in result.verdicts if not verdict.blind or verdict.negligible}
     blind = {verdict.parameter for verdict in result.verdicts} - sharp
-    independent = options.paths == "auto" or any(map(options.wants, ("float64", "cpu", "finite_difference")))
     general = next((each.reason for each in result.skipped if not each.parameters), _NOT_REACHED)
     chosen = set(trained if selected is None else selected)
     missing: dict[str, list[str]] = {}
@@ -125,7 +124,7 @@ def _coverage(result: Result, options: Options, trained: Sequence[str], selected
         elif name in blind:
             missing.setdefault(_TOO_NOISY, []).append(name)
         elif name not in result.covered:
-            missing.setdefault(reasons.get(name, general) if independent else _NOT_INDEPENDENT, []).append(name)
+            missing.setdefault(reasons.get(name, general) if options.has_independent_path else _NOT_INDEPENDENT, []).append(name)
     uncovered = [Skipped(reason, None, tuple(names)) for reason, names in missing.items()]
     return Coverage(len(trained) - sum(map(len, missing.values())), uncovered)
 

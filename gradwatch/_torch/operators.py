@@ -1,6 +1,6 @@
 """The one table of what is known about torch's operators. An operator without a row is checked whole."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any, Literal
@@ -44,8 +44,8 @@ class Operator:
     documented: bool = False
     """Its documentation says that the gradient is other than the derivative."""
     documented_options: tuple[str, ...] = ()
-    constrained: bool = False
-    """Its gradient is right only along changes that keep the input symmetric, or normalised."""
+    constraint: Callable[[Tensor], Tensor] | None = None
+    """Projects onto the inputs that it is meant for. Its gradient is right only along changes among those."""
     smooth: bool = False
     """It has no kink, so it must be right even at a special point such as a singular matrix."""
     family: str | None = None
@@ -115,7 +115,8 @@ _ROWS = [
         documented=True,
     ),
     _rows("embedding embedding_bag", documented_options=("scale_grad_by_freq", "max_norm")),
-    _rows("ctc_loss cholesky linalg_cholesky linalg_cholesky_ex linalg_eigh linalg_eigvalsh", constrained=True),
+    _rows("cholesky linalg_cholesky linalg_cholesky_ex linalg_eigh linalg_eigvalsh", constraint=lambda x: (x + x.mH) / 2),
+    _rows("ctc_loss", constraint=lambda x: x.log_softmax(-1)),
     _rows("det linalg_det prod cumprod", smooth=True),
     _rows("linear addmm matmul mm bmm baddbmm einsum tensordot bilinear _grouped_mm", family="matmul"),
     _rows(

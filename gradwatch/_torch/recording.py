@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradwatch._core.errors import NotCheckable
 from gradwatch._numerics.tolerances import FLOAT32_UNIT
 from gradwatch._torch.capture.snapshots import Snapshot
 from gradwatch._torch.devices import NO_AUTOCAST, Autocast
@@ -76,6 +77,7 @@ class Kernel:
     computes: bool = False
     """Its forward pass does more than to move values."""
     detaches: bool = False
+    """Something inside it may stop or alter a gradient on purpose."""
     draws: bool = False
     hidden: dict[str, Edge] = field(default_factory=dict)
     """The trainable parameters that it used, though they are not among its inputs."""
@@ -95,8 +97,10 @@ class Region:
 
     graphs: list["Node"]
     outputs: list[Tensor]
-    stand_ins: list[Tensor | None]
+    stand_ins: list[Tensor]
     """For each source, the leaf that took its place."""
+    leaves: list["Node"]
+    """The nodes of those."""
     record_backward: Callable[..., "Recording"]
     compile: Callable[[Callable[..., Any]], Callable[..., Any]]
     memory_budget: float
@@ -192,6 +196,12 @@ class Call:
     hooked: bool = False
     """A hook on its autograd node may have changed `outgoing`."""
     addresses: tuple[int, ...] = ()
+    muted: bool = False
+    """Its dropout mask does not fit the piece."""
+
+    @property
+    def without_dropout(self) -> bool:
+        return self.muted or self.node.hides_draws
 
 
 @dataclass
@@ -212,7 +222,10 @@ class Live:
     returned: Gradients = field(default_factory=dict)
     """For a kernel, fingerprints of the gradients that it was given and that it returned."""
     recomputed: Fingerprints = field(default_factory=dict)
-    inner_gap: str | None = None
+    eager: "Recording | NotCheckable | None" = None
+    """For a compiled region, the same backward pass through its eager run, or why there is none."""
+    digest: Tensor | None = None
+    """For a parameter in a distributed run, that of its gradient before the reduction."""
     overwrote: tuple[Edge, float] | None = None
     """Whose gradient it overwrote, and by what relative amount."""
 
@@ -239,6 +252,11 @@ class Recording:
     """Of the kernel in whose backward this pass ran."""
     step: int = 0
 
+    def calls_of(self, *kinds: Kind) -> list[Call]:
+        """Those that a gradient reached, from the loss backwards."""
+        calls = [call for call in self.calls if call.node.kind in kinds and call.incoming and call.node in self.upstream]
+        return sorted(calls, key=lambda call: -call.node.order)
+
     @cached_property
     def upstream(self) -> dict[Node, int]:
         """For each node, one bit for each of `leaves` that its gradient reaches."""
@@ -256,6 +274,10 @@ class Recording:
     @cached_property
     def parameters(self) -> dict[str, Node]:
         return {leaf.name: leaf for leaf in self.leaves if leaf.name}
+
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.model.parameters())}
 
     def bits(self, names: Iterable[str], others: bool = False) -> int:
         """Those of the named parameters, and perhaps of the leaves that are no parameters."""

@@ -104,6 +104,16 @@ def fingerprint(tensor: Tensor) -> Tensor:
     return tensor.clone()
 
 
+def digest(tensor: Tensor, first_row: int = 0) -> Tensor:
+    """Four numbers that are linear in the tensor. Those of its shards along the first dimension add up to them."""
+    dense = tensor.detach().to_dense().real
+    rows = dense.reshape(len(dense) if dense.dim() else 1, dense.shape[1:].numel())
+    rows = rows[:, :: rows.shape[1] // 64 | 1].float()
+    row, column = (torch.arange(1, size + 1, device=rows.device, dtype=torch.float32) for size in rows.shape)
+    rates = torch.arange(1, 5, device=rows.device, dtype=torch.float32)[:, None].sqrt()
+    return (((row + first_row) * rates).cos()[:, :, None] * rows * (column * rates).sin()[:, None, :]).sum((1, 2))
+
+
 def relative_distance(one: Tensor, other: Tensor) -> float:
     """||one - other|| / ||other||, over the places where both are finite."""
     if one.shape != other.shape:

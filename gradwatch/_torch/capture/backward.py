@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import Node as AutogradNode
 from torch.autograd.graph import get_gradient_edge
@@ -14,7 +15,7 @@ from gradwatch._torch.capture.intercept import leave_stack
 from gradwatch._torch.capture.nodes import Nodes
 from gradwatch._torch.model import Model, Site
 from gradwatch._torch.recording import Call, Edge, Kind, Live, Node, Recording, add_to, ancestors, values_of
-from gradwatch._torch.tensors import address, copy_of, fingerprint, is_ordinary, relative_distance
+from gradwatch._torch.tensors import address, copy_of, digest, fingerprint, is_ordinary, relative_distance
 
 Guard = Callable[..., Any]
 """Calls a function with arguments, and keeps its failure out of the training."""
@@ -171,6 +172,8 @@ class LivePass:
         if self._nodes.complete or node.items is not None:
             live.incoming[index] = self._keep(gradient, sent)
             self._entered = {id(node): (private.identity_of(gradient), live.incoming[index])} if not node.kernel else {}
+        if node.kind is Kind.LEAF and node.name and torch.distributed.is_initialized():
+            live.digest = digest(gradient)
         for piece in node.pieces:
             piece.enter(index, gradient)
 

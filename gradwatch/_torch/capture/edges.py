@@ -38,7 +38,7 @@ class AutogradEdges:
         """`view_of` records a view of a base that has been written to since the view was made."""
         self._model, self._view_of, self._key = model, weakref.WeakMethod(view_of), object()
         self._leaves = WeakIdKeyDictionary()
-        self._names = WeakIdKeyDictionary()
+        self._names = WeakIdKeyDictionary({parameter: name for name, parameter in model.parameters().items()})
 
     def name(self, leaf: Tensor, name: str | None) -> None:
         self._names[leaf] = name

@@ -3,6 +3,7 @@
 A torch function mode sees operators. What no mode sees is patched for as long as a listener is open.
 """
 
+import os
 import sys
 import threading
 import types
@@ -113,8 +114,15 @@ def unheard() -> Iterator[None]:
         private.set_function_modes(stack)
 
 
+def is_own_work() -> bool:
+    return _thread.is_replay
+
+
 def leave_stack() -> None:
     private.set_function_modes([mode for mode in private.function_modes() if not isinstance(mode, Listener)])
+
+
+os.register_at_fork(after_in_child=leave_stack)  # a data loader's workers would stay slow for good
 
 
 def _insert(listeners: Sequence[Listener], on_top: bool = False) -> None:

@@ -26,6 +26,8 @@ from gradwatch._torch.operators import Operator
 from gradwatch._torch.recording import Kind, Node, Recording
 from gradwatch._torch.tensors import distinct, is_ordinary, tensors_in
 
+LONGEST_IDLE = 50_000  # operators
+
 
 @dataclass
 class _Pending:
@@ -50,6 +52,11 @@ class Recorder(Listener):
         self.with_hidden_parameters: list[Node] = []
         self.seconds = 0.0
         self.failed = self.over_budget = self.paused = False
+        self.detaches = False
+        """Some value was taken from a tensor without its gradient, so finite differences would see more."""
+        self.may_give_up = False
+        """Whether to stop listening in a long stretch without gradients, such as an evaluation or a rollout."""
+        self._idle = 0
         self._model, self._on_pass, self._report = model, on_pass, report
         self._kernel: KernelCall | None = None
         self._region: RegionCall | None = None
@@ -129,6 +136,11 @@ class Recorder(Listener):
         else:
             records = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
             records = records and not (operator.communicates or operator.exposes_memory or operator.name == "set_data")
+            if not self.detaches and any(each.requires_grad for each in tensors):
+                self.detaches = not records or operator.documented or operator.name in ("detach", "data")
+            self._idle = 0 if records else self._idle + 1
+            if self._idle > LONGEST_IDLE and self.may_give_up and not self._pass:
+                self.close()
         if private.is_tracing():
             return _Pending(tensors, None, None) if self._kernel else None
         if operator.communicates and self._pass and self._pass.inside and self._pass.inside.kernel:
@@ -213,7 +225,7 @@ class Recorder(Listener):
         region = self._region.node if self._region else None
         node = kernel_node(self.nodes, name, site=region and region.site, key=region and region.key)
         call = KernelCall(self.nodes, node, function, arguments, custom)
-        call.kernel.is_graph = name == COMPILE
+        call.kernel.is_graph = call.kernel.detaches = name == COMPILE
         if self._region:
             self._region.graphs.append(node)
         return call

@@ -52,9 +52,12 @@ class RegionCall:
         node.unit = max([node.unit, *(each.unit for each in inner)])
         pairs = list(zip(outputs, eager.outputs, strict=True))
         same_masks = FLOOR_16_BIT if node.unit > FLOAT32_UNIT else 1e-3
-        stand_ins: list[Tensor | None] = list(eager.leaves.values())
+        stand_ins = list(eager.leaves.values())
+        leaves = list(map(eager.recorder.nodes.autograd.leaf, stand_ins))
+        for kernel in filter(None, (graph.kernel for graph in self.graphs)):
+            kernel.detaches = eager.recorder.detaches or any(each.hooks or each.kernel for each in inner)
         budget = private.compiler_memory_budget()
-        region = Region(self.graphs, eager.outputs, stand_ins, eager.backward, self._compile, budget)
+        region = Region(self.graphs, eager.outputs, stand_ins, leaves, eager.backward, self._compile, budget)
         if eager.sandbox.drew and any(is_inexact(a) and relative_distance(a, b) > same_masks for a, b in pairs):
             for kernel in filter(None, (graph.kernel for graph in self.graphs)):
                 kernel.region = replace(region, graphs=[])

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from gradwatch._core.causes import Cause, shorten
+from gradwatch._core.checks import Finding, Result
 from gradwatch._core.errors import attempt
+from gradwatch._core.records import Skipped
 from gradwatch._numerics.gap import Gap
 from gradwatch._numerics.verdict import Verdict, with_sample
 from gradwatch._torch import private
 from gradwatch._torch.localize.bundle import Writer
-from gradwatch._torch.recording import OUTSIDE, Call, Gradients, Node, Recording
+from gradwatch._torch.recording import OUTSIDE, Call, Gradients, Kind, Node, Recording
 from gradwatch._torch.replay.formulas import FORMULAS
 from gradwatch._torch.replay.paths import FLOAT64, NATIVE, Path
 from gradwatch._torch.replay.step import StepProgram
@@ -49,8 +51,27 @@ def renamed(verdicts: Iterable[Verdict], affected: Affected) -> list[Verdict]:
 
 
 def in_model_order(recording: Recording, faults: Iterable[Verdict]) -> list[Verdict]:
-    order = {name: index for index, name in enumerate(recording.model.parameters())}
-    return sorted(faults, key=lambda fault: order.get(fault.parameter, -1))
+    return sorted(faults, key=lambda fault: recording.positions.get(fault.parameter, -1))
+
+
+def result_of(
+    recording: Recording, call: Call, names: Collection[str], verdicts: Sequence[Verdict], cause: Cause | None
+) -> Result:
+    """One call's verdicts, by position, as those of the parameters that its gradients reach first."""
+    named = renamed(verdicts, affected_by(recording, call, names))
+    faults = in_model_order(recording, [each for each in named if each.kind]) if cause else []
+    if cause and cause.deliberate:
+        named = [each for each in named if not each.kind]  # the curves are for faults
+    return Result(named, [Finding(faults, cause)] if cause and faults else [])
+
+
+def gap_behind(recording: Recording, node: Node, reason: str, path: str | None = None) -> Result:
+    place = f" ({shorten(node.site.location)})" if node.site.location else ""
+    subject = "" if node.kind is Kind.UNRECORDED else f"{node.operator.name}{place} lies on their way, and "
+    names = recording.behind([node])
+    if recording.upstream.get(node, 0) & recording.bits((), others=True):
+        names += [name for name in recording.beyond if name != OUTSIDE]
+    return Result(skipped=[Skipped(subject + reason, path, tuple(names))] if names else [])
 
 
 def spread(recording: Recording, names: Collection[str], node: Node, right: Gradients, like: Verdict) -> list[Verdict]:
@@ -84,14 +105,14 @@ def cures(call: Call, is_right: Callable[[Mapping[str, Tensor]], bool]) -> list[
     return [f"it goes away on the {' or the '.join(right)} path" + (f", not on {' or '.join(wrong)}" if wrong else "")]
 
 
-def definition_of(node: Node) -> str | None:
-    """The file and line of a kernel's backward function."""
+def definition_lines(node: Node) -> list[str]:
+    """Says where a kernel's backward function is defined, if that is known."""
     custom = node.kernel.custom if node.kernel else None
     backward = getattr(custom, "backward", None)
     if custom is None and private.is_library_operator(node.function):
         backward = private.library_backward(node.function)[1]
     code = getattr(inspect.unwrap(backward), "__code__", None) if backward else None
-    return code and shorten(f"{code.co_filename}:{code.co_firstlineno}")
+    return [f"its backward is defined at {shorten(code.co_filename)}:{code.co_firstlineno}"] if code else []
 
 
 def input_name(node: Node, index: int) -> str:

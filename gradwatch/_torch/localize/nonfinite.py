@@ -4,12 +4,14 @@ from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from gradwatch._core.causes import Cause
 from gradwatch._core.checks import Finding, unmeasured
 from gradwatch._core.errors import attempt
 from gradwatch._torch.localize import bundle, derivatives
-from gradwatch._torch.localize.causes import cause_at, cures, definition_of
+from gradwatch._torch.localize.causes import cause_at, cures, definition_lines, in_model_order
+from gradwatch._torch.model import Model
 from gradwatch._torch.recording import Call, Kind, Recording
 from gradwatch._torch.replay.kernel import KernelProgram
 from gradwatch._torch.replay.paths import TRAINING
@@ -17,14 +19,20 @@ from gradwatch._torch.replay.sandbox import Sandbox
 from gradwatch._torch.replay.trial import CallProgram, Roll
 from gradwatch._torch.tensors import is_finite, is_inexact
 
+SPOILED_WEIGHTS = "the weights were not finite before this step"
+
+
+def has_finite_weights(model: Model) -> bool:
+    return is_finite(each.detach() for each in model.parameters().values() if not is_lazy(each))
+
 
 def spoiled(recording: Recording, names: Collection[str]) -> list[str]:
     """The parameters whose gradient from this pass is not finite. A sample shows only those that it holds."""
     if recording.complete:
         leaves = recording.parameters
         return [name for name in names if name in leaves and not is_finite(recording.live[leaves[name]].incoming.values())]
-    calls = [call for call in recording.calls if not is_finite(_sent(call))]
-    behind = set(recording.behind(source[0] for call in calls for i in call.wanted if (source := call.node.sources[i]) and not is_finite([(call.outgoing or {}).get(i, call.inputs[i].new_zeros(()))])))
+    sent = ((call.node.sources[i], each) for call in recording.calls for i, each in (call.outgoing or {}).items())
+    behind = set(recording.behind(source[0] for source, gradient in sent if source and not is_finite([gradient])))
     return [name for name in names if name in behind]
 
 
@@ -46,13 +54,13 @@ def explain(recording: Recording, names: list[str]) -> Finding:
     if at is None:
         cause, persistent = Cause(details=(origin,)), None
     elif at.node.kind is Kind.REGION:
-        cause = cause_at(at.node, [origin, *_in_eager_mode(at)])
+        cause = cause_at(at.node, [origin, *_in_eager_mode(at, recording)])
     elif at.node.kind is Kind.KERNEL:
         sandbox = Sandbox(recording.model)
         with sandbox.protecting():
             rerun = attempt(lambda: KernelProgram(at, sandbox).run(at.inputs, at.incoming)) if at.node.kernel and not at.node.kernel.hidden else None
         persistent = rerun and not is_finite([*rerun.gradients.values(), *rerun.outputs])
-        place = [f"its backward is defined at {where}"] if (where := definition_of(at.node)) and at is spoiler else []
+        place = definition_lines(at.node) if at is spoiler else []
         cause = cause_at(at.node, [origin, *place], bundle.of_kernel(at, {}) if at is spoiler else None)
     elif at.node.kind is Kind.DERIVATIVE:
         higher = derivatives.first_wrong(at, derivatives.is_nonfinite)
@@ -62,7 +70,7 @@ def explain(recording: Recording, names: list[str]) -> Finding:
         persistent = not is_finite(_repeat(at)) if helps else True
         details = cures(at, lambda gradients: is_finite(gradients.values())) if helps and persistent else []
         cause = cause_at(at.node, [origin, *details], bundle.of_call(at, "nonfinite"))
-    return Finding([replace(fault, persistent=persistent) for fault in unmeasured(names)], cause)
+    return Finding([replace(fault, persistent=persistent) for fault in in_model_order(recording, unmeasured(names))], cause)
 
 
 def _sent(call: Call) -> list[Tensor]:
@@ -90,10 +98,10 @@ def _is_given_nan(call: Call, loss_is_finite: bool) -> bool:
     return _has_nan(constants) or infinite
 
 
-def _in_eager_mode(call: Call) -> list[str]:
+def _in_eager_mode(call: Call, recording: Recording) -> list[str]:
     region = call.node.region
-    if region is None or attempt(lambda: region.record_backward(call.incoming, {})) is None:
+    if region is None or not isinstance(recording.live[call.node].eager, Recording):
         return []
-    if is_finite(leaf.grad for leaf in region.stand_ins if leaf is not None and leaf.grad is not None):
+    if is_finite(leaf.grad for leaf in region.stand_ins if leaf.grad is not None):
         return ["it arose in compiled code, and goes away on the eager path"]
     return ["it stays on the eager path"]

@@ -6,20 +6,22 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from gradwatch._core.causes import Cause, shorten
-from gradwatch._core.errors import attempt
+from gradwatch._core.errors import NotCheckable, attempt
 from gradwatch._numerics.gap import Gap
 from gradwatch._numerics.tolerances import forward_floor
 from gradwatch._numerics.verdict import Explained, Verdict, judge
 from gradwatch._torch.localize import bundle
-from gradwatch._torch.localize.causes import cause_at, cures, definition_of
+from gradwatch._torch.localize.causes import cause_at, cures, definition_lines
 from gradwatch._torch.recording import Call, Kind, Recording
 from gradwatch._torch.replay.evaluate import evaluate, path_for, prepared
 from gradwatch._torch.replay.kernel import KernelProgram
 from gradwatch._torch.replay.paths import TRAINING, Path
 from gradwatch._torch.replay.sandbox import Sandbox
-from gradwatch._torch.replay.slopes import typical_size
-from gradwatch._torch.replay.trial import CallProgram, ReplayTrial, Roll, named
+from gradwatch._torch.replay.slopes import Claim, Slopes, typical_size
+from gradwatch._torch.replay.trial import CallProgram, ReplayTrial, Roll, backward_of, named
 from gradwatch._torch.tensors import is_finite, is_inexact
+
+NOT_THE_DERIVATIVE = "its backward is not the derivative of its forward"
 
 
 @dataclass(frozen=True)
@@ -37,14 +39,14 @@ def judge_backward(call: Call, name: str, path: Path, explained: Explained, reco
     """Raises NotCheckable if the operator cannot run on this path."""
     if not is_finite([*call.incoming.values(), *(call.outgoing or {}).values()]):
         return Judged([])  # the sentinel's business
-    live = None if call.outgoing is None or call.node.hides_draws else named(call.outgoing)
-    trial = ReplayTrial(name, CallProgram(call), path, live, replace(TRAINING, without_dropout=call.node.hides_draws))
+    live = None if call.outgoing is None or call.without_dropout else named(call.outgoing)
+    trial = ReplayTrial(name, CallProgram(call), path, live, replace(TRAINING, without_dropout=call.without_dropout))
     judged = Judged(judge(trial, list(map(str, call.wanted)), explained))
     if not judged.faults:
         return judged
     fault = judged.faults[0]
     if call.hooked:
-        return replace(judged, cause=_hook_cause(call))
+        return replace(judged, cause=hook_cause(call))
     if fault.persistent is False and (cause := _why_a_repeat_differs(call, recording)):
         return Judged([replace(each, persistent=each.kind and True) for each in judged.verdicts], cause)
     if fault.persistent is False:
@@ -53,7 +55,22 @@ def judge_backward(call: Call, name: str, path: Path, explained: Explained, reco
     return replace(judged, cause=cause_at(call.node, details, bundle.of_call(call, "cpu" if path.cpu else "float64")))
 
 
-def _hook_cause(call: Call) -> Cause:
+def judge_slopes(call: Call) -> Judged:
+    """For an operator that runs only as training runs it: its backward against its own forward."""
+    node = call.node
+    if node.operator.ambiguous or node.operator.documented:
+        raise NotCheckable("has more than one right result, so it cannot be compared.")
+
+    def forward(values: Sequence[Tensor]) -> list[Tensor]:
+        return evaluate(call, prepared(node, values, TRAINING), TRAINING)
+
+    outgoing = None if call.without_dropout else call.outgoing
+    claim = Claim(call.incoming, outgoing or backward_of(call, call.inputs, call.incoming, TRAINING)[1])
+    verdicts = Slopes(forward, call.inputs, node.unit).judge(claim, call.wanted)
+    return Judged(verdicts, cause_at(node, [NOT_THE_DERIVATIVE]))
+
+
+def hook_cause(call: Call) -> Cause:
     return replace(cause_at(call.node, ["it changes the gradient"], deliberate=True), operation="an autograd node's hook")
 
 
@@ -76,7 +93,7 @@ def _why_a_repeat_differs(call: Call, recording: Recording | None) -> Cause | No
     if recording and (writer := _overwriting_kernel(call, recording)):
         victim = f"{node.operator.name} ({shorten(node.site.location or '')})"
         details = [f"it overwrites an input that {victim} has saved for its own backward pass. Give it a copy."]
-        return cause_at(writer.node, details + [f"it is defined at {at}" for at in [definition_of(writer.node)] if at])
+        return cause_at(writer.node, details + definition_lines(writer.node))
     if call.edited:
         return cause_at(node, ["a tensor that it saved was changed through .data before backward"], deliberate=True)
     return None
@@ -106,14 +123,16 @@ class _Forward(CallProgram):
 def judge_forward(call: Call, name: str, path: Path) -> Judged:
     """A wrong output makes the gradients behind it wrong too, though each backward is right for its inputs."""
     node, live = call.node, _floats(call.outputs)
-    if node.kind is not Kind.OPERATOR or node.operator.ambiguous or node.hides_draws or not is_finite(live.values()):
+    if node.kind is not Kind.OPERATOR or node.operator.ambiguous or call.without_dropout or not is_finite(live.values()):
         return Judged([])
     trial = ReplayTrial(name, _Forward(call), path, live)
     # A small difference of large inputs is as far off as their rounding, however steady that is.
-    rounding = 16 * node.unit * max(float(each.abs().max()) for each in _floats(call.inputs).values() if each.numel())
+    sizes = (float(each.abs().max()) for each in _floats(call.inputs).values() if each.numel())
+    rounding = 16 * node.unit * max(sizes, default=0.0)
     names = [
         key
         for key, output in live.items()
+        if key in trial.expected and trial.expected[key].shape == output.shape
         if (gap := Gap.between(trial.observed[key], trial.reference.get(key))).error > forward_floor(node.unit)
         and gap.distance > max(rounding, 16 * node.unit * float(typical_size(output))) * output.numel() ** 0.5
     ]

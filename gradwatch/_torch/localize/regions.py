@@ -10,12 +10,13 @@ from gradwatch._core.causes import Cause, shorten
 from gradwatch._core.errors import attempt, foreign
 from gradwatch._core.records import list_names
 from gradwatch._numerics.tolerances import STEADY, floor
+from gradwatch._numerics.verdict import Verdict
 from gradwatch._torch.localize import bundle
 from gradwatch._torch.localize.causes import cause_at
 from gradwatch._torch.recording import Call, Kind, Node, Recording, Region
 from gradwatch._torch.replay.evaluate import differentiate, prepared
 from gradwatch._torch.replay.paths import TRAINING
-from gradwatch._torch.tensors import relative_distance, tensors_in
+from gradwatch._torch.tensors import relative_distance, tensors_in, uniform
 
 MOST_COMPILES = 4  # each takes seconds
 
@@ -40,6 +41,17 @@ def narrowed(node: Node, region: Region, eager: Recording, right: Collection[str
     names = [" in ".join(filter(None, [call.node.operator.name, call.node.site.module])) for call in distinct]
     among = f"; it lies at or behind {list_names(names)}" if names else ""
     return cause_at(node, [*details, f"it could not be narrowed to one operator{among}"], writer)
+
+
+def of_graph(recording: Recording, call: Call, verdicts: Collection[Verdict]) -> Cause:
+    """For a compiled graph that finite differences have shown to be wrong. Its eager run drew other dropout masks."""
+    region, details = call.node.kernel and call.node.kernel.region, ["its backward is not the derivative of its forward"]
+    incoming = {i: uniform(each, i) for i, each in enumerate(region.outputs) if each.requires_grad} if region else {}
+    eager = region and attempt(lambda: region.record_backward(incoming, {}))
+    if not (region and eager):
+        return cause_at(call.node, [*details, "it could not be narrowed to one operator"])
+    right = [name for v in verdicts if not v.kind for name in recording.nearest(call.node.sources[int(v.parameter)])]
+    return narrowed(call.node, region, eager, right, details)
 
 
 def _alone(function: Any, args: Any, kwargs: Any) -> Any:

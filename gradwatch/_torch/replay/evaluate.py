@@ -43,7 +43,7 @@ def evaluate(call: Call, inputs: Sequence[Tensor], path: Path) -> list[Tensor]:
         elif node.written is not None:
             inputs[node.written] = inputs[node.written].clone()
         autocast = node.autocast if path.dtype is None else devices.NO_AUTOCAST
-        with autocast.entered(), ReuseDraws(call.draws) if call.draws and not path.without_dropout else nullcontext():
+        with autocast.entered(), ReuseDraws(call.draws) if call.draws and not (path.without_dropout or call.muted) else nullcontext():
             result = _apply(call, inputs, path)
         return tensors_in(result) if node.written is None else [inputs[node.written]]
 
@@ -52,7 +52,7 @@ def _apply(call: Call, inputs: list[Tensor], path: Path) -> Any:
     node, operator = call.node, call.node.operator
     args, kwargs = node.filled(inputs)
     function: Any = FORMULAS.get(operator.name, node.function) if path.native else node.function
-    if path.without_dropout or node.hides_draws:
+    if path.without_dropout or call.without_dropout:
         args, kwargs = operators.without_dropout(operator, args, kwargs)
     elif call.draws is None and operators.may_draw(operator, args, kwargs):
         raise NotCheckable(f"the random draws of {operator.name} were not recorded.")

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from gradwatch._core.errors import NotCheckable, foreign
-from gradwatch._numerics.tolerances import FLOAT32_UNIT
 from gradwatch._torch import devices, private
 from gradwatch._torch.recording import Call, Gradients, Slot
 from gradwatch._torch.replay.evaluate import differentiate, fitted, prepared, run_body
@@ -18,7 +17,7 @@ from gradwatch._torch.tensors import copy_of, relative_distance, tensors_in
 
 
 @dataclass
-class Rerun:
+class KernelRun:
     outputs: list[Tensor]
     gradients: Gradients
     overwritten: list[int]
@@ -56,7 +55,7 @@ class KernelProgram:
         path: Path = TRAINING,
         fill: float | None = None,
         backward_dtype: torch.dtype | None = None,
-    ) -> Rerun:
+    ) -> KernelRun:
         """`fill` is put into the memory that it allocates. `backward_dtype` is for its incoming gradient alone."""
         node, kernel, sandbox = self.call.node, self.call.node.kernel, self._sandbox
         if kernel and kernel.is_graph and private.uses_cuda_graphs():
@@ -64,7 +63,7 @@ class KernelProgram:
         leaves = prepared(node, values, path)
         closure = dict(zip(map(id, kernel.closure[::-1]), leaves[::-1], strict=False)) if kernel else {}
         sandbox.stand_in = (lambda tensor: closure.get(id(tensor), tensor)) if closure else None
-        sandbox.fill, sandbox.random_states = fill, node.random_states
+        sandbox.fill, sandbox.random_states, sandbox.drew = fill, node.random_states, False
         sandbox.refuses_pointers = path.dtype is not None or backward_dtype is not None
         with sandbox.running(), foreign(f"running {node.operator.name} again"):
             if kernel and kernel.draws:
@@ -81,7 +80,7 @@ class KernelProgram:
                 gradients = differentiate(outputs, incoming, leaves, self.call.wanted, path)
             gradients = {index: copy_of(each) for index, each in gradients.items()}  # it may reuse a buffer
             changed = [i for i, each in enumerate(inputs) if incoming and relative_distance(each, values[i]) > 0]
-        return Rerun(kept, gradients, changed)
+        return KernelRun(kept, gradients, changed)
 
     def _backward_alone(self, outputs: list[Tensor], incoming: Gradients, dtype: torch.dtype) -> Gradients:
         """Autograd would cast the gradient back to the output's dtype, so the backward function is called directly."""
@@ -99,7 +98,3 @@ class KernelProgram:
     @property
     def drew(self) -> bool:
         return self._sandbox.drew
-
-    @property
-    def is_narrow(self) -> bool:
-        return self.unit > FLOAT32_UNIT

@@ -44,7 +44,7 @@ class Sandbox(Listener):
     def __init__(self, model: Model, stand_in: Callable[[Tensor], Tensor] | None = None, is_replay: bool = True) -> None:
         """`stand_in` replaces each tensor from outside. A first run by `gradwatch.check` is no replay."""
         self.stand_in, self.runs_eagerly = stand_in, is_replay
-        self.refuses_backward = self.refuses_pointers = self.mutes_dropout = self.drew = False
+        self.refuses_backward = self.refuses_pointers = self.mutes_dropout = self.mutes_autocast = self.drew = False
         self.fill: float | None = None
         """What uninitialised memory is to hold."""
         self.random_states: dict[torch.device, Tensor] = {}
@@ -147,7 +147,8 @@ class Sandbox(Listener):
                 self._streams.save(generator)
             for tensor in operators.written_by(operator, args, kwargs):
                 self._log_write(tensor, rebinds=operator.name == "set_data")
-        result = function(*args, **kwargs)
+        with devices.NO_AUTOCAST.entered() if self.mutes_autocast else nullcontext():
+            result = function(*args, **kwargs)
         with private.without_function_modes(), private.without_dispatch_modes():
             self._note_outputs(tensors, result, operator.allocates)
         return result

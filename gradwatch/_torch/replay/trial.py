@@ -118,11 +118,12 @@ class ReplayTrial:
         live: Mapping[str, Tensor] | None,
         own: Path = TRAINING,
         unit: float | None = None,
+        expected: Mapping[str, Tensor] | None = None,
     ) -> None:
         self.path, self.program, self.unit = name, program, unit or program.unit
         self._own, self._other = own, replace(reference, without_dropout=own.without_dropout)
         self._device = devices.CPU if reference.cpu else devices.for_float64(program.device)
-        self.expected = program.gradients(self._other, Roll())
+        self.expected = program.gradients(self._other, Roll()) if expected is None else expected
         self.reference = self.flat(self.expected)
         self.observed = self.repeat() if live is None else self.flat(live)
 

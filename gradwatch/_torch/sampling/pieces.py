@@ -64,13 +64,23 @@ class Piece:
         if not incoming:
             return []
         if not self._mask_is_cut:  # as with attention, whose mask has another shape than its output
-            node, comparable = replace(node, hides_draws=True, random_states={}), False
+            comparable = False
         outputs = self._outputs if plan.exact != frozenset() and plan.weight is None else []
         call = Call(node, self._inputs, outputs, incoming, None, [], self._draws, self._body, plan.is_whole)
-        call.hooked, call.addresses = hooked, self._addresses
+        call.hooked, call.addresses, call.muted = hooked, self._addresses, not self._mask_is_cut
         exact = [index for index in wanted if comparable and (plan.exact is None or index in plan.exact)]
         rest = [index for index in wanted if index not in exact and not (comparable and node.operator.family and plan.exact)]
         return [replace(call, wanted=own, outgoing=live) for own, live in ((exact, outgoing), (rest, None)) if own]
+
+
+def calls_in(pieces: Sequence[Piece], call: Call) -> list[Call]:
+    """Gives the pieces of a finished call its gradients."""
+    for piece in pieces:
+        for index, gradient in call.incoming.items():
+            piece.enter(index, gradient)
+        for index, gradient in (call.outgoing or {}).items():
+            piece.leave(index, gradient)
+    return [each for piece in pieces for each in piece.take(call.node, call.wanted, call.outgoing is not None, call.hooked)]
 
 
 def _cut(tensor: Tensor, cuts: Cuts) -> Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from gradwatch._torch import devices
 from gradwatch._torch.recording import Call, Kind, Node, Recording
-from gradwatch._torch.sampling.pieces import Cutter, Piece, Plan
+from gradwatch._torch.sampling.pieces import Cutter, Piece, Plan, calls_in
 
 SHARE_OF_MEMORY = 0.03  # of the step's weights and activations; with gradients and float64, under 15% in all
 LEAST_BYTES = 2**22
@@ -78,7 +78,7 @@ class Rotation:
         plans = cutter.plans(call)
         if plans[0].is_whole:
             largest = SHARE_OF_HOST * devices.free_bytes(devices.CPU) if node.operator.hand_written else self._budget
-            if _is_view(node) and node.size > self._budget / 8:
+            if is_view(node) and node.size > self._budget / 8:
                 return []
             if node.size > largest:
                 plans = [Plan()] if node.operator.hand_written or call.draws else [cutter.untested(call)]
@@ -99,7 +99,7 @@ class Rotation:
         sampled = {call.node.key for call in recording.calls}
         passed = {node.key for node in nodes if self.wants(node) and node.key in self._known and node.key not in sampled}
         # A large view holds no arithmetic to go wrong, and no gradient reached a node that has pieces but gave no call.
-        trusted = {n.key for n in nodes if n.key in passed and (_is_view(n) or n.pieces or not recording.live[n].reached)}
+        trusted = {n.key for n in nodes if n.key in passed and (is_view(n) or n.pieces or not recording.live[n].reached)}
         self.checked |= sampled | trusted
         self._done |= sampled | passed
         self._plan -= sampled | passed
@@ -110,26 +110,19 @@ class Rotation:
         """The same choice, made afterwards from a complete recording."""
         self._note(_eligible(recording))
         self.begin()
-        calls = []
-        for call in filter(lambda call: self.wants(call.node), recording.calls):
-            for piece in self.cut(call):
-                for index, gradient in call.incoming.items():
-                    piece.enter(index, gradient)
-                for index, gradient in (call.outgoing or {}).items():
-                    piece.leave(index, gradient)
-                calls += piece.take(call.node, call.wanted, call.outgoing is not None, call.hooked)
+        calls = [each for call in recording.calls if self.wants(call.node) for each in calls_in(self.cut(call), call)]
         return replace(recording, calls=calls, complete=False)
 
     def _note(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
-            self._survey[node.key] = _Entry(node.signature, node.operator.hand_written, node.size, _is_view(node))
+            self._survey[node.key] = _Entry(node.signature, node.operator.hand_written, node.size, is_view(node))
 
 
 def _eligible(recording: Recording) -> Iterable[Node]:
     return (node for node in recording.nodes if node.kind in SAMPLED and recording.upstream[node])
 
 
-def _is_view(node: Node) -> bool:
+def is_view(node: Node) -> bool:
     """It reshapes or copies, without an index tensor to go by."""
     operator = node.operator
     return operator.moves and not operator.cast and not (operator.name in ("getitem", "setitem") and None in node.sources)

@@ -1,0 +1,5 @@
+"""The PyTorch backend."""
+
+from gradwatch._torch.once import check
+
+__all__ = ["check"]

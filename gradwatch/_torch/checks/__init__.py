@@ -1,0 +1,46 @@
+"""The table of checks, by what each is shown. Where two find the same gradient wrong, the earlier names the cause."""
+
+from functools import partial
+
+from gradwatch._core.checks import Cadence, Row
+from gradwatch._torch.capture.window import Window
+from gradwatch._torch.checks.accumulation import AccumulationCheck, WeightsCheck
+from gradwatch._torch.checks.compiled import CompiledCheck
+from gradwatch._torch.checks.cpu import CpuCheck
+from gradwatch._torch.checks.finite_difference import FiniteDifferenceCheck
+from gradwatch._torch.checks.gradients import ClippingCheck, StaleCastCheck, StaleGradientCheck, SteppedTwiceCheck
+from gradwatch._torch.checks.hooks import HookCheck
+from gradwatch._torch.checks.kernel import KernelCheck
+from gradwatch._torch.checks.nonfinite import NonfiniteCheck
+from gradwatch._torch.checks.recomputation import CutOffCheck, RecomputationCheck
+from gradwatch._torch.checks.reference import ReferenceCheck
+from gradwatch._torch.checks.second_loss import SecondLossCheck
+from gradwatch._torch.checks.update import Update, UpdateCheck
+from gradwatch._torch.recording import Recording
+from gradwatch._torch.replay.paths import FLOAT64, NATIVE
+
+ALWAYS, RARE, ON_REQUEST = Cadence.ALWAYS, Cadence.RARE, Cadence.ON_REQUEST
+
+AFTER_BACKWARD: list[Row[Recording]] = [
+    Row("nonfinite", NonfiniteCheck, ALWAYS, 0.1, is_path=False),
+    Row("recomputation", RecomputationCheck, ALWAYS, 0.0, is_path=False),
+    Row("kernel", KernelCheck, ALWAYS, 0.5, is_path=False),
+    Row("eager", CompiledCheck, ALWAYS, 0.1, is_path=False),
+    Row("float64", partial(ReferenceCheck, "float64", FLOAT64), ALWAYS, 3.0),
+    Row("native", partial(ReferenceCheck, "native", NATIVE), ON_REQUEST, 1.5),
+    Row("unfused", partial(ReferenceCheck, "unfused", NATIVE), ON_REQUEST, 1.5),
+    Row("finite_difference", FiniteDifferenceCheck, RARE, 0.5),
+    Row("cpu", CpuCheck, RARE, 0.1),
+    Row("hook", HookCheck, ALWAYS, 0.0, is_path=False),
+]
+BEFORE_UPDATE: list[Row[Window]] = [
+    Row("checkpoint", CutOffCheck, ALWAYS, 0.0, is_path=False),
+    Row("autocast", StaleCastCheck, ALWAYS, 0.0, is_path=False),
+    Row("stale gradient", StaleGradientCheck, ALWAYS, 0.0, is_path=False),
+    Row("clipping", ClippingCheck, ALWAYS, 0.0, is_path=False),
+    Row("stepped twice", SteppedTwiceCheck, ALWAYS, 0.0, is_path=False),
+    Row("loss weight", WeightsCheck, ALWAYS, 0.0, is_path=False),
+    Row("accumulation", AccumulationCheck, ON_REQUEST, 4.0),
+    Row("reference", SecondLossCheck, ON_REQUEST, 2.0),
+]
+AROUND_UPDATE: list[Row[Update]] = [Row("update", UpdateCheck, ALWAYS, 0.1)]

@@ -1,0 +1,66 @@
+"""What the loop does to `.grad` between two updates: not clearing it, clipping it, and applying it twice."""
+
+import math
+from collections import Counter
+
+from gradwatch._core import wiring
+from gradwatch._core.causes import Cause
+from gradwatch._core.checks import Finding, Request, Result
+from gradwatch._core.records import Notice, list_names
+from gradwatch._numerics.gap import Gap
+from gradwatch._numerics.tolerances import FLOOR_16_BIT
+from gradwatch._numerics.verdict import Verdict
+from gradwatch._torch.capture.window import Window
+from gradwatch._torch.localize import bundle
+
+
+class StaleGradientCheck:
+    def run(self, window: Window, request: Request) -> Result:
+        names = [name for name in window.parameters if name in window.carried & window.received]
+        if not names:
+            return Result()
+        text = (
+            f"{list_names(names)} already held a gradient, the one that the last update applied, when this step's was "
+            "added. Is zero_grad() missing?"
+        )
+        return Result(notices=[Notice(text, "stale_gradient", names, key="stale_gradient")])
+
+
+class ClippingCheck:
+    """Clipping a gradient that carries the loss scale s shrinks it by about 1 / s. No other edit comes near that."""
+
+    def run(self, window: Window, request: Request) -> Result:
+        factor = window.factor_while_scaled
+        if factor is None or window.scale < 64 or not 0 < factor < window.scale**-0.5 / 2:
+            return Result()
+        text = (
+            f"the gradients were clipped while they carried the loss scale of {window.scale:g}, so the update gets "
+            f"{factor:.2g} of them. Call scaler.unscale_(optimizer) before clipping."
+        )
+        names = [name for name in window.parameters if name in window.received]
+        return Result(notices=[Notice(text, "clipping", names, key="clipping")])
+
+
+class SteppedTwiceCheck:
+    def run(self, window: Window, request: Request) -> Result:
+        counts = Counter(map(id, window.listed))
+        with_gradient = {name: id(each) for name, each in window.parameters.items() if each.grad is not None}
+        if names := [name for name, key in with_gradient.items() if counts[key] > 1]:
+            return Result(notices=[wiring.stepped_twice(names, "the optimizer lists them twice")])
+        if names := [name for name, key in with_gradient.items() if key in window.updated]:
+            return Result(notices=[wiring.stepped_twice(names, "two optimizers hold them")])
+        return Result()
+
+
+class StaleCastCheck:
+    def run(self, window: Window, request: Request) -> Result:
+        if (stale := window.stale_cast) is None:
+            return Result()
+        gap = Gap(math.nan, 1.0, stale.distance)
+        faults = [Verdict(name, "float64", gap, math.nan, FLOOR_16_BIT, "diverged", True) for name in stale.parameters]
+        detail = (
+            f"{stale.operator.name} used autocast's cached {stale.dtype} copy of a weight that has changed since. "
+            "Leave the autocast block first, or pass cache_enabled=False."
+        )
+        cause = Cause("autocast", stale.site.module, stale.site.location, (detail,), False, bundle.of_stale_cast())
+        return Result(faults, [Finding(faults, cause)])

@@ -1,0 +1,32 @@
+"""Notices a tensor hook that changes the gradient. The other checks go on from what the hook returned."""
+
+import math
+
+from gradwatch._core.causes import Cause
+from gradwatch._core.checks import Finding, Request, Result
+from gradwatch._numerics.gap import Gap
+from gradwatch._numerics.tolerances import floor
+from gradwatch._numerics.verdict import Verdict
+from gradwatch._torch.localize.causes import in_model_order
+from gradwatch._torch.recording import OUTSIDE, Kind, Recording
+from gradwatch._torch.tensors import flatten
+
+
+class HookCheck:
+    def run(self, recording: Recording, request: Request) -> Result:
+        result = Result()
+        unknown = {source for node in recording.nodes if not recording.live[node].wired for source in node.sources}
+        for node in reversed(recording.nodes):
+            live = recording.live[node]
+            for index, site in node.hooks.items():
+                before, after = live.before_hooks.get(index), live.after_hooks.get(index)
+                if before is None or after is None or before.shape != after.shape or (node, index) in unknown:
+                    continue
+                gap = Gap.between(flatten(after), flatten(before))
+                if gap.error > floor(node.unit) and math.isfinite(gap.norm):
+                    names = [name for name in recording.nearest((node, index)) if name in request.names or name == OUTSIDE]
+                    faults = [Verdict(name, "finite_difference", gap, math.nan, floor(node.unit), gap.kind) for name in names]
+                    operation = "a parameter hook" if node.kind is Kind.LEAF else "a tensor hook"
+                    cause = Cause(operation, site.module, site.location, ("it changes the gradient",), deliberate=True)
+                    result.findings += [Finding(in_model_order(recording, faults), cause)] if faults else []
+        return result

@@ -1,0 +1,70 @@
+"""Checkpoints of any make: does the recomputation reproduce the forward pass, and does the gradient get in at all?"""
+
+import math
+
+from gradwatch._core.causes import shorten
+from gradwatch._core.checks import Finding, Request, Result
+from gradwatch._core.records import Notice
+from gradwatch._numerics.gap import Gap
+from gradwatch._numerics.tolerances import FLOOR
+from gradwatch._numerics.verdict import Verdict
+from gradwatch._torch.capture.window import Window
+from gradwatch._torch.localize import bundle
+from gradwatch._torch.localize.causes import cause_at, definition_lines, in_model_order
+from gradwatch._torch.localize.recomputation import Mismatch, first_mismatch, is_checkpoint
+from gradwatch._torch.recording import OUTSIDE, Node, Recording
+
+PATH = "finite_difference"
+
+
+class RecomputationCheck:
+    """The backward pass through the recomputed block is a recording of its own, and gets every check."""
+
+    def run(self, recording: Recording, request: Request) -> Result:
+        result = Result()
+        for node in reversed(recording.nodes):
+            live, kernel = recording.live[node], node.kernel
+            if kernel and live.nested is not None and (mismatch := first_mismatch(kernel, live)):
+                behind = [*kernel.hidden, *(name for source in node.sources for name in recording.nearest(source))]
+                names = [name for name in dict.fromkeys(behind) if name in request.names or name == OUTSIDE]
+                if names and mismatch.only_precision:
+                    result.notices.append(_other_precision(node, mismatch, names))
+                elif names and (kernel.hidden or is_checkpoint(kernel, live)):
+                    faults = [Verdict(name, PATH, mismatch.gap, math.nan, FLOOR, "diverged") for name in names]
+                    cause = cause_at(node, [_describe(mismatch), *definition_lines(node)])
+                    result.add(Result(faults, [Finding(in_model_order(recording, faults), cause)]))
+        return result
+
+
+def _place(mismatch: Mismatch) -> str:
+    return f"{mismatch.operator} ({', '.join(filter(None, [shorten(mismatch.site.location or ''), mismatch.site.module]))})"
+
+
+def _describe(mismatch: Mismatch) -> str:
+    return (
+        f"recomputing the block gave {_place(mismatch)} another result than its first run did; the figures are that "
+        "result's. Look there for dropout without its random state, another autocast, or state that has changed."
+    )
+
+
+def _other_precision(node: Node, mismatch: Mismatch, names: list[str]) -> Notice:
+    text = (
+        f"{node.operator.name} recomputes {_place(mismatch)} in another precision than its forward pass used, so the "
+        "gradient belongs to slightly other values. Restore the autocast state in its backward."
+    )
+    return Notice(text, "precision_loss", names, key=f"recomputed {node.operator.name}")
+
+
+class CutOffCheck:
+    """A reentrant checkpoint whose inputs take no gradient is never differentiated, and nor are its parameters."""
+
+    def run(self, window: Window, request: Request) -> Result:
+        result = Result()
+        for node in window.hidden:
+            hidden = [name for name in (node.kernel.hidden if node.kernel else ()) if name in window.parameters]
+            names = [name for name in hidden if name in request.names and name not in window.received]
+            if names and window.received and not any(node.sources) and any(map(callable, node.arguments[0])):
+                faults = [Verdict(name, PATH, Gap(0.0, math.nan, math.nan), math.nan, FLOOR, "zero", True) for name in names]
+                detail = "none of its inputs takes a gradient, so its block gets none. Pass use_reentrant=False."
+                result.findings.append(Finding(faults, cause_at(node, [detail], bundle.of_checkpoint())))
+        return result

@@ -1,0 +1,205 @@
+"""The `update` path: the optimizer's step against that of a float64, contiguous, unfused copy."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradwatch._core import wiring
+from gradwatch._core.causes import Cause
+from gradwatch._core.checks import Finding, Request, Result
+from gradwatch._core.errors import NotCheckable, attempt
+from gradwatch._core.records import Skipped
+from gradwatch._numerics.gap import norm
+from gradwatch._numerics.tolerances import FLOAT32_UNIT, jitter
+from gradwatch._numerics.update import PATH, judge_update
+from gradwatch._numerics.verdict import Verdict
+from gradwatch._torch import private
+from gradwatch._torch.model import Model
+from gradwatch._torch.replay.optimizer import OptimizerCopy, Sample
+from gradwatch._torch.replay.paths import FLOAT64, TRAINING
+from gradwatch._torch.replay.trial import Roll
+from gradwatch._torch.tensors import flatten, is_finite, relative_distance, tensors_in
+
+SAMPLE_SIZE = 2**21  # numbers of all sampled weights
+SLICE_SIZE = 2**17
+LARGEST_WHOLE = 2**24  # for an optimizer that mixes a weight's rows, such as Muon
+MOST_TENSORS = 256
+LOST_SHARE = 0.9
+MOST_SIMULATED_STEPS = 300
+Stepped = Mapping[str, tuple[Tensor, Mapping[str, Any]]]
+
+
+@dataclass(frozen=True)
+class Update:
+    """One optimizer's step, about to happen."""
+
+    model: Model
+    optimizer: Optimizer | None
+    """None for a framework's own."""
+    parameters: Mapping[str, Tensor]
+    afterwards: list[Callable[[], Result]]
+    """What a check leaves to be done once the step has been taken."""
+
+
+class UpdateCheck:
+    def __init__(self) -> None:
+        self._turn = 0
+        self._checked_at: dict[str, int] = {}
+        self._mixes_rows: set[type] = set()
+        self._lost: dict[str, float] = {}
+        """By parameter, the learning rate at which its last checked update was rounded away."""
+
+    def run(self, update: Update, request: Request) -> Result:
+        optimizer = update.optimizer
+        if optimizer is None:
+            raise NotCheckable("the optimizer is not one of torch's, so it cannot be copied.")
+        self._turn += 1
+        trained = {name: each for name, each in update.parameters.items() if name in request.names and each.grad is not None}
+        samples = dict(self._sample(optimizer, trained))
+        if samples and is_finite(tensor for each in samples.values() for tensor in (each.weight, each.gradient)):
+            with_gradient = sum(each.grad is not None for each in update.parameters.values())
+            is_all = len(samples) == with_gradient and all(map(_is_whole, samples.values()))
+            update.afterwards.append(partial(self._judge, optimizer, OptimizerCopy(update.model, optimizer), samples, is_all))
+        return Result()
+
+    def _sample(self, optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> Iterator[tuple[str, Sample]]:
+        """Those that have waited longest. One with a finding stays in view."""
+        room = SAMPLE_SIZE
+        for name in sorted(parameters, key=lambda name: self._checked_at.get(name, 0))[:MOST_TENSORS]:
+            parameter, rows = parameters[name], None
+            local, state = private.local_shard(parameter), tensors_in(dict(optimizer.state.get(parameter, {})))
+            can_cut = type(optimizer) not in self._mixes_rows and parameter.grad.layout == torch.strided  # type: ignore[union-attr]
+            if local.numel() > SLICE_SIZE and can_cut and all(s.numel() == 1 or s.shape == parameter.shape for s in state):
+                length = max(SLICE_SIZE * len(local) // local.numel(), 2)
+                start = self._turn * length % max(len(local) - length, 1)
+                rows = slice(start, start + length)
+            size = (local[rows] if rows else local).numel()
+            self._checked_at[name] = self._turn
+            if 0 < size <= LARGEST_WHOLE and (type(parameter) in (Tensor, nn.Parameter) or local is not parameter):
+                yield name, Sample.of(optimizer, parameter, rows)
+                if (room := room - size) <= 0:
+                    return
+
+    def _judge(self, optimizer: Optimizer, twin: OptimizerCopy, samples: dict[str, Sample], is_all: bool) -> Result:
+        expected = twin.step(samples, FLOAT64)
+        after = {name: Sample.of(optimizer, each.parameter, each.rows) for name, each in samples.items()}
+        unit = max(_unit(each.weight) for each in samples.values())
+        rerolled = cache(lambda: [twin.step(samples, FLOAT64, Roll(roll, jitter(unit))) for roll in (1, 2, 3)])
+        result, findings = Result(), dict[str | None, list[Verdict]]()
+        for name in samples:
+            verdicts = dict(_verdicts(name, samples[name], after[name], expected, rerolled, twin.drew))
+            part = next((key for key, verdict in verdicts.items() if verdict.kind), None)
+            if verdicts[part].kind and not is_all and _depends_on_the_rest(twin, samples, name, expected):
+                result.skipped += self._coupled(optimizer, samples[name])
+            elif verdicts[part].kind:
+                findings.setdefault(part, []).append(verdicts[part])
+                self._checked_at[name] = -1
+            else:
+                result.verdicts.append(verdicts[part])
+        for part, faults in findings.items():
+            result.add(Result(faults, [Finding(faults, _cause(optimizer, part, samples[faults[0].parameter]))]))
+        moved = math.hypot(*(norm(flatten(after[name].weight) - flatten(each.weight)) for name, each in samples.items()))
+        if size := math.hypot(*(norm(flatten(each.weight)) for each in samples.values())):
+            result.scalars["update_ratio"] = moved / size
+        healthy = {verdict.parameter for verdict in result.verdicts if not verdict.kind}
+        result.add(self._lost_updates(optimizer, twin, {n: s for n, s in samples.items() if n in healthy}, after, expected))
+        return result
+
+    def _coupled(self, optimizer: Optimizer, sample: Sample) -> list[Skipped]:
+        if sample.rows and type(optimizer) not in self._mixes_rows:
+            self._mixes_rows.add(type(optimizer))  # the next check takes whole tensors
+            return []
+        return [Skipped(f"{type(optimizer).__name__} couples its parameters, and they are too many to copy.", PATH)]
+
+    def _lost_updates(
+        self, optimizer: Optimizer, twin: OptimizerCopy, samples: dict[str, Sample], after: dict[str, Sample], expected: Stepped
+    ) -> Result:
+        """At two checks, without a warm-up between them, and also over many steps of a copy in the same dtype."""
+        rates = {id(p): float(group.get("lr") or 0) for group in optimizer.param_groups for p in group["params"]}
+        twice = []
+        for name, sample in samples.items():
+            before, rate = self._lost.pop(name, None), rates[id(sample.parameter)]
+            if _unit(sample.weight) > FLOAT32_UNIT and _lost_share(sample, after[name].weight, expected[name][0]) > LOST_SHARE:
+                self._lost[name], self._checked_at[name] = rate, -1
+                twice += [name] if before is not None and rate <= before else []
+        if not twice or twin.drew:
+            return Result()
+        name = min(twice, key=lambda name: samples[name].weight.numel())
+        sample = samples[name]
+        step = relative_distance(expected[name][0], sample.weight)
+        times = min(math.ceil(4 * _unit(sample.weight) / step), MOST_SIMULATED_STEPS)
+        narrow, wide = (attempt(partial(twin.step, {name: sample}, path, Roll(), times)) for path in (TRAINING, FLOAT64))
+        if not (narrow and wide) or twin.drew or _lost_share(sample, narrow[name][0], wide[name][0]) <= LOST_SHARE:
+            return Result()
+        if len(narrow[name][1]) > len(wide[name][1]) or len(after[name].state) > len(twin.step({name: replace(sample, state={})}, FLOAT64)[name][1]):
+            return Result()  # it keeps more state for 16 bits, such as a compensation or a master copy
+        self._checked_at.update(dict.fromkeys(twice, self._turn))
+        return Result(notices=[wiring.lost_update(twice, str(sample.weight.dtype).removeprefix("torch."))])
+
+
+def _is_whole(sample: Sample) -> bool:
+    return sample.weight.shape == sample.parameter.shape
+
+
+def _unit(tensor: Tensor) -> float:
+    return torch.finfo(tensor.dtype).eps / 2
+
+
+def _lost_share(sample: Sample, after: Tensor, expected: Tensor) -> float:
+    before = flatten(sample.weight)
+    movement = (flatten(expected, before.device) - before).square()
+    return float(movement[flatten(after, before.device) == before].sum() / movement.sum().clamp(min=1e-300))
+
+
+def _verdicts(
+    name: str, before: Sample, after: Sample, expected: Stepped, rerolled: Callable[[], list[Stepped]], drew: bool
+) -> Iterator[tuple[str | None, Verdict]]:
+    """For the weight, as None, and for each tensor of the state. 16-bit weights often have state of their own."""
+
+    def part_of(stepped: Stepped, key: str | None) -> Any:
+        return stepped[name][0] if key is None else stepped[name][1].get(key)
+
+    def spread(key: str | None) -> float:
+        return max(norm(flatten(part_of(each, key)) - flatten(part_of(expected, key))) for each in rerolled())
+
+    parts: dict[str | None, Any] = {None: after.weight}
+    parts |= after.state if _unit(after.weight) <= FLOAT32_UNIT and not drew else {}  # type: ignore[arg-type]
+    for key, ours in parts.items():
+        theirs, start = part_of(expected, key), before.weight if key is None else before.state.get(key)
+        if not (isinstance(ours, Tensor) and isinstance(theirs, Tensor) and ours.shape == theirs.shape):
+            continue
+        if key is None or (ours.dtype == after.weight.dtype and ours.numel() > 1 and is_finite([theirs])):
+            flat = flatten(ours)
+            origin = flatten(start) if isinstance(start, Tensor) and start.shape == ours.shape else flat * 0
+            if key is None or float(flat.abs().max()) > 1e-30:  # a second moment may underflow
+                yield key, judge_update(name, origin, flat, flatten(theirs), _unit(ours), partial(spread, key))
+
+
+def _depends_on_the_rest(twin: OptimizerCopy, samples: dict[str, Sample], name: str, expected: Stepped) -> bool:
+    """Whether the copy's step changes with what else is in the sample. Then a sample says nothing."""
+    sample = samples[name] if _is_whole(samples[name]) else samples[name].first_half()
+    others = {key: replace(each, gradient=each.gradient * 1000) for key, each in samples.items() if key != name}
+    again = attempt(lambda: twin.step({**others, name: sample}, FLOAT64))
+    if again is None:
+        return True
+    start = flatten(sample.weight)
+    moved, theirs = flatten(again[name][0]) - start, flatten(expected[name][0])[: len(start)] - start
+    states = [(each, expected[name][1].get(key)) for key, each in again[name][1].items() if isinstance(each, Tensor)]
+    differ = (relative_distance(a, b[: len(a)]) > 1e-6 for a, b in states if a.dim() and a.is_floating_point() and b is not None)
+    return not twin.drew and (norm(moved - theirs) > 1e-6 * norm(theirs) or any(differ))
+
+
+def _cause(optimizer: Optimizer, part: str | None, sample: Sample) -> Cause:
+    group = next(group for group in optimizer.param_groups if any(each is sample.parameter for each in group["params"]))
+    details = [f"the figures are those of its state {part!r}"] if part else []
+    details += [f"it runs with {key}=True; try without" for key in ("fused", "foreach") if group.get(key)]
+    details += ["the parameter is not contiguous; try .contiguous()"] * (not sample.parameter.is_contiguous())
+    code = getattr(inspect.unwrap(type(optimizer).step), "__code__", None)
+    return Cause(f"{type(optimizer).__name__}.step", None, code and f"{code.co_filename}:{code.co_firstlineno}", tuple(details))

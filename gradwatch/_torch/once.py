@@ -1,0 +1,81 @@
+"""`gradwatch.check` for PyTorch."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradwatch._core.checks import Result, Runner
+from gradwatch._core.options import LossFunction, Options
+from gradwatch._core.outcome import BundleWriter, conclude
+from gradwatch._core.records import Report, Skipped
+from gradwatch._torch import devices, private
+from gradwatch._torch.capture.window import Window
+from gradwatch._torch.checker import Checker, settled
+from gradwatch._torch.checks import BEFORE_UPDATE
+from gradwatch._torch.model import Model
+from gradwatch._torch.replay.rerun import MicroBatch, loss_in
+from gradwatch._torch.replay.sandbox import Sandbox
+
+MOST_TURNS = 1000  # of a rotation of operators
+
+
+def check(module: nn.Module, loss_fn: LossFunction, batch: Any, options: Options, bundles: BundleWriter | None) -> Report:
+    model = Model(module)
+    parameters = model.parameters()
+    if not any(parameters[name].requires_grad for name in options.select(parameters)):
+        raise ValueError("none of the chosen parameters requires a gradient")
+    part = MicroBatch(partial(loss_fn, module), batch, options.reference and partial(options.reference, module))
+    result, trained = check_once(model, part, options)
+    outcome = conclude(result, options, 0, None, bundles, trained, options.select(parameters))
+    full_names = {id(parameter): name for name, parameter in module.named_parameters()}
+    return outcome.report({name: full_names.get(id(each), name) for name, each in parameters.items()})
+
+
+def check_once(model: Model, part: MicroBatch, options: Options) -> tuple[Result, list[str]]:
+    """Also returns the parameters that have a gradient. With sampled operators, it takes a whole rotation."""
+    parameters = model.parameters()
+    if symbol := private.missing_features().get(private.RECORDING):
+        return Result(skipped=[Skipped(f"this torch lacks {symbol}. Upgrade gradwatch.")]), list(parameters)
+    window, total = Window(model, parameters), Result()
+    checker = Checker(model, options, on_recording=window.add)
+    for _ in range(MOST_TURNS):
+        recorder = checker.begin(0, thorough=True)
+        try:
+            _run(model, part, recorder)
+            window.hidden, window.stale_cast = recorder.with_hidden_parameters, recorder.casts.stale
+        finally:
+            checker.end()
+        total.uncovered = {}
+        total.add(checker.take())
+        for background in checker.background:
+            for _, late in background.finished(wait=True):
+                total.add(late)
+        if not checker.samples or checker.rotation.rounds or not checker.passes or options.scope == "step":
+            break
+    window.passes, window.micro_batches = [], [part]
+    total.add(Runner(BEFORE_UPDATE).run(window, checker.request))
+    return settled(total), [name for name in parameters if name in checker.trained]
+
+
+def _run(model: Model, part: MicroBatch, recorder: Any) -> None:
+    """An error in here is the user's to see."""
+    with Sandbox(model, is_replay=False).entered(recorder):
+        loss = loss_in(part.compute(part.batch))
+        if loss is None:
+            raise ValueError("loss_fn must return a loss that depends on the parameters, or a tuple starting so")
+        with devices.NO_AUTOCAST.entered():
+            _unprofiled(loss.backward, torch.ones_like(loss))
+
+
+def _unprofiled(function: Callable[[Tensor], object], argument: Tensor) -> None:
+    """The sandbox follows each Python call to find generators, which would slow the checks down."""
+    profiler = sys.getprofile()
+    try:
+        sys.setprofile(None if callable(profiler) else profiler) if callable(profiler) else None
+        function(argument)
+    finally:
+        sys.setprofile(profiler) if callable(profiler) else None

@@ -1,0 +1,116 @@
+"""Steps a copy of an optimizer, on copies of a few parameters. No optimizer is known by name."""
+
+import copy
+import inspect
+from collections import OrderedDict, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradwatch._core.errors import NotCheckable, foreign
+from gradwatch._torch import private
+from gradwatch._torch.model import Model
+from gradwatch._torch.replay.paths import Path
+from gradwatch._torch.replay.sandbox import Sandbox
+from gradwatch._torch.replay.trial import Roll
+from gradwatch._torch.tensors import is_inexact, is_ordinary, map_tensors, tensors_in
+
+LARGEST_ATTRIBUTE = 2**22  # numbers
+_PLAIN_KERNELS = {"fused": False, "foreach": False, "capturable": False}
+_NOT_COPIED = ("state", "param_groups", "step", "grad_scale", "found_inf")
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One parameter, or some of its rows, with its gradient and optimizer state."""
+
+    parameter: Tensor
+    rows: slice | None
+    weight: Tensor
+    gradient: Tensor
+    state: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, optimizer: Optimizer, parameter: Tensor, rows: slice | None) -> "Sample":
+        shape = private.local_shard(parameter).shape
+
+        def take(tensor: Tensor) -> Tensor:
+            tensor = private.local_shard(tensor).detach()
+            if not is_ordinary(tensor):
+                raise NotCheckable("its state is held in a tensor subclass, as 8-bit optimizers do.")
+            return (tensor[rows] if rows and tensor.shape == shape else tensor).clone()
+
+        state = map_tensors(take, dict(optimizer.state.get(parameter, {})))
+        return cls(parameter, rows, take(parameter), take(parameter if parameter.grad is None else parameter.grad), state)
+
+    def first_half(self) -> "Sample":
+        half = max(len(self.weight) // 2, 1)
+        cut = map_tensors(lambda each: each[:half] if each.shape == self.weight.shape else each, dict(self.state))
+        return replace(self, weight=self.weight[:half], gradient=self.gradient[:half], state=cut)
+
+
+class OptimizerCopy:
+    """Made just before the live step. It shares nothing with the optimizer that it could change."""
+
+    def __init__(self, model: Model, optimizer: Optimizer) -> None:
+        self._kind, self._model = type(optimizer), model
+        self._held = [[id(each) for each in group["params"]] for group in optimizer.param_groups]
+        self._shared: list[Any] = [*model.modules(), *(p for group in optimizer.param_groups for p in group["params"])]
+        attributes = {
+            name: OrderedDict() if name.endswith("_hooks") else value
+            for name, value in vars(optimizer).items()
+            if name not in _NOT_COPIED and not inspect.isroutine(value)
+        }
+        settings = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
+        others = {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
+        own = {id(each) for each in self._shared}
+        if any(id(each) not in own and each.numel() > LARGEST_ATTRIBUTE for each in tensors_in([attributes, settings])):
+            raise NotCheckable("it keeps large tensors outside its state, so it cannot be copied in part.")
+        self._original = optimizer
+        self._parts = self._copied((attributes, settings, others), {id(optimizer): optimizer})
+        scale = getattr(optimizer, "grad_scale", None)
+        self._scale = 1.0 if scale is None else float(scale)
+        self.drew = False
+
+    def _copied(self, value: Any, replacements: dict[int, Any]) -> Any:
+        with foreign("copying the optimizer"):
+            return copy.deepcopy(value, {**{id(each): each for each in self._shared}, **replacements})
+
+    def step(
+        self, samples: Mapping[str, Sample], path: Path, roll: Roll = Roll(), times: int = 1  # noqa: B008
+    ) -> dict[str, tuple[Tensor, Mapping[str, Any]]]:
+        """By name, the new weight and state."""
+
+        def convert(tensor: Tensor) -> Tensor:
+            converted = path.convert(tensor, tensor.device) if is_inexact(tensor) else tensor.clone()
+            return converted.contiguous() if converted.layout == torch.strided else converted
+
+        weights = {name: nn.Parameter(convert(sample.weight)) for name, sample in samples.items()}
+        by_id = {id(samples[name].parameter): weight for name, weight in weights.items()}
+        twin: Any = object.__new__(self._kind)
+        attributes, settings, others = self._copied(self._parts, {id(self._original): twin, **by_id})
+        groups = [
+            {**group, **{key: value for key, value in _PLAIN_KERNELS.items() if key in group}, "params": [by_id[key] for key in held if key in by_id]}
+            for group, held in zip(settings, self._held, strict=True)
+        ]
+        vars(twin).update(attributes, param_groups=groups, state=defaultdict(dict, others))
+        for name, sample in samples.items():
+            vars(weights[name]).update({} if private.is_wrapper(sample.parameter) else vars(sample.parameter))
+            if sample.state:
+                twin.state[weights[name]] = map_tensors(convert, dict(sample.state))
+        sandbox = Sandbox(self._model)
+        sandbox.may_step, sandbox.refuses_pointers = twin, path.dtype is not None
+        if roll.number:
+            sandbox.random_states = {torch.device("cpu"): torch.Generator().manual_seed(roll.number).get_state()}
+        with sandbox.entered(), foreign("stepping a copy of the optimizer"):
+            for _ in range(times):
+                for name, sample in samples.items():
+                    gradient = convert(sample.gradient)
+                    weights[name].grad = roll.moved(gradient if self._scale == 1 else gradient / self._scale)
+                twin.step()
+        self.drew |= sandbox.drew
+        return {name: (weight.detach(), twin.state.get(weight, {})) for name, weight in weights.items()}
