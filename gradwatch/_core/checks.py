@@ -3,7 +3,7 @@
 import enum
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, Protocol, TypeVar
 
 from gradwatch._core.causes import SENTINEL, Cause
@@ -25,6 +25,9 @@ class Finding:
 
     faults: Sequence[Verdict]
     cause: Cause
+
+    def with_detail(self, detail: str) -> "Finding":
+        return replace(self, cause=replace(self.cause, details=(*self.cause.details, detail)))
 
 
 @dataclass

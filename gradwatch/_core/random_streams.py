@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-_FRAMEWORKS = ("torch", "mxnet", "gradwatch", "numpy", "triton", "contextlib", "importlib")
+_FRAMEWORKS = {"torch", "mxnet", "gradwatch", "numpy", "triton", "sympy", *sys.stdlib_module_names}
 _DEPTH = 4  # as in `self.augmenter.settings.rng`
 
 
@@ -75,7 +75,7 @@ class RandomStreams:
             for value in values:
                 kind = type(value)
                 if issubclass(kind, np.random.Generator | np.random.RandomState | random.Random):
-                    if kind is not random.SystemRandom:
+                    if kind is not random.SystemRandom and (hasattr(value, "gauss_next") or not isinstance(value, random.Random)):  # else still being made
                         self.save(value)
                 elif kind in (BuiltinMethodType, MethodType):
                     following.append(value.__self__)
@@ -87,5 +87,19 @@ class RandomStreams:
             values = following
 
 
+@contextmanager
+def unfollowed() -> Iterator[None]:
+    """For gradwatch's own work inside user code, which following would only slow down."""
+    profiler = sys.getprofile()
+    is_ours = isinstance(getattr(profiler, "__self__", None), RandomStreams)
+    try:
+        if is_ours:
+            sys.setprofile(None)
+        yield
+    finally:
+        if is_ours:
+            sys.setprofile(profiler)
+
+
 def _as_bytes(state: Any) -> bytes:
-    return pickle.dumps(state.tolist() if hasattr(state, "tolist") else state)
+    return pickle.dumps(state.numpy() if hasattr(state, "numpy") else state)

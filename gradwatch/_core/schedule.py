@@ -90,9 +90,9 @@ class Schedule:
             self._timing = False
             self._spent[account] += self._clock() - start
 
-    def charge(self, seconds: float) -> None:
+    def charge(self, seconds: float, account: str = "check") -> None:
         """For work that is timed elsewhere."""
-        self._spent["check"] += seconds
+        self._spent[account] += seconds
 
     @property
     def _training_seconds(self) -> float:

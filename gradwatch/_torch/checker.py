@@ -7,6 +7,7 @@ from dataclasses import replace
 from gradwatch._core.checks import Request, Result, Runner
 from gradwatch._core.errors import NotCheckable, contained
 from gradwatch._core.options import Options
+from gradwatch._core.random_streams import unfollowed
 from gradwatch._core.records import Notice, Skipped
 from gradwatch._torch import devices
 from gradwatch._torch.capture.recorder import Recorder
@@ -91,7 +92,7 @@ class Checker:
         for device in {device for node in recording.nodes for device in node.devices}:
             devices.wait(device)
         start = time.perf_counter()
-        with contained("checking a backward pass", self._note):
+        with contained("checking a backward pass", self._note), unfollowed():
             self._on_recording(recording)
             trained = {name: None for name, leaf in recording.parameters.items() if recording.live[leaf].reached}
             # Later micro-batches show little that is new, so they are left out once the time is up.

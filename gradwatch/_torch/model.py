@@ -3,7 +3,7 @@
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from types import FrameType
@@ -55,9 +55,21 @@ class Model:
                 named.setdefault(id(parameter), (_plain(name), parameter))
         return dict(named.values())
 
-    def module_names(self) -> dict[int, str]:
+    def names_of(self, parameters: Sequence[Tensor]) -> list[str]:
+        """An optimizer may hold more than the model does, such as a loss's temperature. That gets a name here."""
+        names = {id(parameter): name for name, parameter in self.parameters().items()}
+        for parameter in parameters:
+            if id(parameter) not in names:
+                names[id(parameter)] = f"parameter {len(self._outside)} outside the model {list(parameter.shape)}"
+                self.add_parameter(names[id(parameter)], parameter)
+        return [names[id(parameter)] for parameter in parameters]
+
+    def named_modules(self) -> list[tuple[str, nn.Module]]:
         roots = self._named_roots()
-        return {id(m): _plain(name) for prefix, root in roots for name, m in _unwrapped(root).named_modules(prefix=prefix)}
+        return [(_plain(name), m) for prefix, root in roots for name, m in _unwrapped(root).named_modules(prefix=prefix)]
+
+    def module_names(self) -> dict[int, str]:
+        return {id(module): name for name, module in self.named_modules()}
 
     def modules(self) -> list[nn.Module]:
         """With the wrappers."""

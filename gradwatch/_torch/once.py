@@ -1,18 +1,17 @@
 """`gradwatch.check` for PyTorch."""
 
-import sys
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from gradwatch._core.checks import Result, Runner
 from gradwatch._core.options import LossFunction, Options
 from gradwatch._core.outcome import BundleWriter, conclude
 from gradwatch._core.records import Report, Skipped
 from gradwatch._torch import devices, private
+from gradwatch._torch.capture.recorder import Recorder
 from gradwatch._torch.capture.window import Window
 from gradwatch._torch.checker import Checker, settled
 from gradwatch._torch.checks import BEFORE_UPDATE
@@ -61,21 +60,11 @@ def check_once(model: Model, part: MicroBatch, options: Options) -> tuple[Result
     return settled(total), [name for name in parameters if name in checker.trained]
 
 
-def _run(model: Model, part: MicroBatch, recorder: Any) -> None:
+def _run(model: Model, part: MicroBatch, recorder: Recorder) -> None:
     """An error in here is the user's to see."""
     with Sandbox(model, is_replay=False).entered(recorder):
         loss = loss_in(part.compute(part.batch))
         if loss is None:
             raise ValueError("loss_fn must return a loss that depends on the parameters, or a tuple starting so")
         with devices.NO_AUTOCAST.entered():
-            _unprofiled(loss.backward, torch.ones_like(loss))
-
-
-def _unprofiled(function: Callable[[Tensor], object], argument: Tensor) -> None:
-    """The sandbox follows each Python call to find generators, which would slow the checks down."""
-    profiler = sys.getprofile()
-    try:
-        sys.setprofile(None if callable(profiler) else profiler) if callable(profiler) else None
-        function(argument)
-    finally:
-        sys.setprofile(profiler) if callable(profiler) else None
+            loss.backward(torch.ones_like(loss))

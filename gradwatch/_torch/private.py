@@ -12,6 +12,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
@@ -86,9 +87,13 @@ def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
-def identity_of(tensor: Tensor) -> tuple[int, int]:
+def identity_of(tensor: Tensor) -> object:
     """Stays the same while a gradient passes from one autograd node to the next, untouched."""
-    return tensor._cdata, version(tensor)
+    if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
+        return object()
+    # The weak reference keeps a later tensor from getting the same address.
+    place = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    return StorageWeakRef(tensor.untyped_storage()), place, version(tensor)
 
 
 def is_wrapper(tensor: Tensor) -> bool:

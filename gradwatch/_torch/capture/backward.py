@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,14 +27,8 @@ _SIDE_OUTPUT = (
 _Slots = Sequence[Tensor | None]
 
 
-class _Hook:
+class OwnHook(partial[Any]):
     """A class of its own, so that the user's hooks can be told from gradwatch's."""
-
-    def __init__(self, guard: Guard, *call: Any) -> None:
-        self._guard, self._call = guard, call
-
-    def __call__(self, *gradients: _Slots) -> None:
-        self._guard(*self._call, *gradients)
 
 
 class LivePass:
@@ -112,9 +107,9 @@ class LivePass:
 
     def _add(self, register: Callable[[Any], Any], *call: Any) -> bool:
         """Returns whether someone else has a hook in the same place."""
-        handle = register(_Hook(self._guard, *call))
+        handle = register(OwnHook(self._guard, *call))
         self._handles.callback(handle.remove)
-        return any(type(hook) is not _Hook for hook in private.hooks_beside(handle).values())
+        return any(type(hook) is not OwnHook for hook in private.hooks_beside(handle).values())
 
     def _wire(self, node: Node, ends: dict[int, AutogradEdge]) -> None:
         live, sources = self._live[node], [source for source in node.sources if source]

@@ -104,6 +104,7 @@ class OptimizerCopy:
                 twin.state[weights[name]] = map_tensors(convert, dict(sample.state))
         sandbox = Sandbox(self._model)
         sandbox.may_step, sandbox.refuses_pointers = twin, path.dtype is not None
+        sandbox.keep_writes_to(tensors_in([weights, list(twin.state.values()), settings]))
         if roll.number:
             sandbox.random_states = {torch.device("cpu"): torch.Generator().manual_seed(roll.number).get_state()}
         with sandbox.entered(), foreign("stepping a copy of the optimizer"):

@@ -1,6 +1,7 @@
 """Runs the user's loss again, at training's precision, on stand-ins for the parameters."""
 
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from gradwatch._core.errors import NotCheckable, foreign
 from gradwatch._torch import devices
+from gradwatch._torch.capture.backward import OwnHook
 from gradwatch._torch.capture.recorder import Recorder
 from gradwatch._torch.model import Model
 from gradwatch._torch.recording import Recording
@@ -30,6 +32,16 @@ class MicroBatch:
     random_states: dict[torch.device, Tensor] = field(default_factory=dict)
     weight: Tensor | None = None
     """The gradient that reached the loss, where something needs it."""
+
+    def note_weight(self, number: int) -> Callable[[Sequence[Tensor | None]], None]:
+        """A hook for the loss's autograd node."""
+        part = weakref.ref(self)  # the user may keep the loss, and must not keep the batch by that
+
+        def note(gradients: Sequence[Tensor | None]) -> None:
+            if (alive := part()) and (gradient := gradients[number]) is not None:
+                alive.weight = gradient.detach().clone()
+
+        return OwnHook(note)
 
 
 def loss_in(result: Any) -> Tensor | None:

@@ -97,6 +97,7 @@ class Sandbox(Listener):
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
             stack.enter_context(self._undo)
             stack.enter_context(self._streams.following())
+            stack.callback(self._note_draws)
             if threading.active_count() == 1:
                 self._streams.save(torch.default_generator)
             for device in self.random_states.keys() - {devices.CPU}:  # a kernel can read these without an operator
@@ -106,7 +107,9 @@ class Sandbox(Listener):
                 stack.callback(listener.close)
             with _BelowAutograd(self) if self._is_replay else nullcontext():
                 yield
-            self.drew |= self._streams.moved()
+
+    def _note_draws(self) -> None:
+        self.drew |= self._streams.moved()
 
     def before_draw(self, device: torch.device) -> None:
         if device not in self._started and device.type != "meta":
@@ -116,6 +119,10 @@ class Sandbox(Listener):
             self._streams.save(generator := devices.generator(device))
             if device in self.random_states:
                 generator.set_state(self.random_states[device])
+
+    def keep_writes_to(self, tensors: list[Tensor]) -> None:
+        self._made_inside.update([(each, None) for each in tensors])
+        self._own_memory.update(map(address, tensors))
 
     def replaced(self, tensor: Tensor) -> Tensor:
         if self.stand_in is None or tensor in self._made_inside or private.is_transformed(tensor):

@@ -25,6 +25,8 @@ class Plan:
     """The inputs whose gradient the piece gives in full. None means all."""
     weight: Tensor | None = None
     """The piece's share of a loss that is a mean."""
+    gives_outputs: bool = True
+    """Whether the piece's outputs are a part of the whole call's."""
 
     @property
     def is_whole(self) -> bool:
@@ -65,7 +67,7 @@ class Piece:
             return []
         if not self._mask_is_cut:  # as with attention, whose mask has another shape than its output
             comparable = False
-        outputs = self._outputs if plan.exact != frozenset() and plan.weight is None else []
+        outputs = self._outputs if plan.gives_outputs and plan.weight is None else []
         call = Call(node, self._inputs, outputs, incoming, None, [], self._draws, self._body, plan.is_whole)
         call.hooked, call.addresses, call.muted = hooked, self._addresses, not self._mask_is_cut
         exact = [index for index in wanted if comparable and (plan.exact is None or index in plan.exact)]
@@ -145,7 +147,7 @@ class Cutter:
         shapes = [each.shape for each in call.inputs]
         main = max(range(len(shapes)), key=lambda index: shapes[index].numel())
         rows = self._rows(shapes[main], range(min(len(shapes[main]), 1)), shapes[main].numel())
-        return Plan({i: rows for i, shape in enumerate(shapes) if shape[:1] == shapes[main][:1]}, rows, frozenset())
+        return Plan({i: rows for i, shape in enumerate(shapes) if shape[:1] == shapes[main][:1]}, rows, frozenset(), None, False)
 
     def _span(self, length: int, numbers_each: int) -> tuple[int, int] | None:
         """A random (start, length) that keeps a tensor within the limit; None if all of it fits."""
@@ -190,12 +192,12 @@ class Cutter:
             return [Plan()]
         rows = self._rows(shapes[x], row_dims, positions * max(inputs, outputs))
         span = self._span(inputs, weights // inputs)
-        of_input = Plan({x: rows + _at(inner[0], span), weight: _at(inner[1], span)}, rows, frozenset({x}))
+        of_input = Plan({x: rows + _at(inner[0], span), weight: _at(inner[1], span)}, rows, frozenset({x}), None, not span)
         width = max(positions, math.isqrt(self._limit))
         span, features = self._span(inputs, width), self._span(outputs, width)
         cuts = {x: _at(inner[0], span), weight: _at(inner[1], span) + _at(outer[1], features)}
         cuts |= {} if bias is None else {bias: _at(0, features)}
-        return [of_input, Plan(cuts, _at(outer[0], features), frozenset(cuts.keys() - {x}))]
+        return [of_input, Plan(cuts, _at(outer[0], features), frozenset(cuts.keys() - {x}), None, not span)]
 
     def _of_loss(self, call: Call, scores: int, target: int, kwargs: dict[str, Any]) -> list[Plan]:
         rows, reduction = _at(0, self._span(*call.inputs[scores].shape)), kwargs.get("reduction")

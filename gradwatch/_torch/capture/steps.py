@@ -1,0 +1,208 @@
+"""Notices the optimizers' steps and the backward passes, on every step of the run."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from itertools import chain
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from gradwatch._core.patch import patch
+from gradwatch._core.replaying import is_replaying
+from gradwatch._torch import private
+from gradwatch._torch.capture.intercept import is_own_work
+
+
+class Scaler(Protocol):
+    def get_scale(self) -> float: ...
+
+
+class Observer(Protocol):
+    def holds_model(self, optimizer: Optimizer) -> bool: ...
+
+    def around_backward(self, run: Callable[[], Any]) -> Any: ...
+
+    def before_unscale(self, optimizer: Optimizer, scaler: Scaler) -> None: ...
+
+    def before_update(self, optimizer: Optimizer, scaler: Scaler | None, scaled: bool) -> bool:
+        """Returns whether to drop the update. `scaled` says that the gradients still carry the loss scale."""
+
+    def after_update(self, optimizer: Optimizer, evaluations: int) -> None:
+        """`evaluations` counts the calls of its closure."""
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
+
+
+def innermost(optimizer: Any, outer: tuple[object, ...] = ()) -> list[Optimizer]:
+    """Trainers and meta-optimizers wrap the optimizers that take the step."""
+    values = list(getattr(optimizer, "__dict__", {}).values())
+    values += [each for value in values if type(value) in (list, tuple) and len(value) < 16 for each in value]
+    inner = [each for each in values if isinstance(each, Optimizer) and not any(each is o for o in (*outer, optimizer))]
+    if inner:
+        return list(dict.fromkeys(chain.from_iterable(innermost(each, (*outer, optimizer)) for each in inner)))
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"expected a torch optimizer or a list of them, not {type(optimizer).__name__}")
+    return [optimizer]
+
+
+class Steps:
+    """Any optimizer that holds some of the model's parameters is adopted as it first steps."""
+
+    def __init__(self, observer: Observer, optimizers: Iterable[Optimizer]) -> None:
+        self._observer, self._undo = observer, ExitStack()
+        self.adopted: weakref.WeakKeyDictionary[Optimizer, _Hooks] = weakref.WeakKeyDictionary()
+        self._seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.thread = threading.get_ident()
+        """The one that trains."""
+        self._in_backward = False
+        for optimizer in optimizers:
+            self.adopt(optimizer)
+        self._undo.enter_context(register_optimizer_step_pre_hook(self._discover))
+        self._undo.callback(patch(torch.GradScaler, "step", self._on_scaler_step))
+        self._undo.callback(patch(torch.GradScaler, "unscale_", self._on_unscale))
+        if place := private.locate(private.ENGINE):
+            self._undo.callback(patch(*place, torch.compiler.disable(self._on_backward), private.keep_out_of_dynamo))
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def adopt(self, optimizer: Optimizer) -> None:
+        self._seen.add(optimizer)
+        if optimizer not in self.adopted:
+            hooks = self.adopted[optimizer] = _Hooks(self, self._observer)
+            self._undo.enter_context(optimizer.register_step_pre_hook(torch.compiler.disable(hooks.before)))
+            self._undo.enter_context(optimizer.register_step_post_hook(torch.compiler.disable(hooks.after)))
+            hooks.keys = [next(reversed(table)) for table in private.step_hook_tables(optimizer)]
+
+    def move_inside_other_hooks(self) -> None:
+        """The user's hooks may clip gradients or project weights, which is no part of the optimizer's own step."""
+        for optimizer, hooks in self.adopted.items():
+            for table, key, last in zip(private.step_hook_tables(optimizer), hooks.keys, (True, False), strict=True):
+                if key in table:
+                    hooks.reorder(table, key, last)
+
+    def _discover(self, optimizer: Optimizer, *_: Any) -> None:
+        if not (torch.compiler.is_compiling() or optimizer in self._seen or is_replaying()):
+            self._seen.add(optimizer)
+            for each in innermost(optimizer) if self._observer.holds_model(optimizer) else ():
+                self.adopt(each)
+
+    def _on_backward(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        creates_graph = len(args) > 3 and args[3] and not kwargs.get("accumulate_grad")
+        if self._in_backward or creates_graph or threading.get_ident() != self.thread or is_own_work():
+            return proceed(*args, **kwargs)
+        for hooks in self.adopted.values():
+            hooks.forget_failed_step()
+        try:
+            self._in_backward = True
+            return self._observer.around_backward(lambda: proceed(*args, **kwargs))
+        finally:
+            self._in_backward = False
+
+    def _hooks_of(self, scaler: torch.GradScaler, optimizer: Any) -> list[tuple[Optimizer, "_Hooks"]]:
+        if is_replaying() or not scaler.is_enabled() or not isinstance(optimizer, Optimizer):
+            return []
+        self._discover(optimizer)
+        return [(each, self.adopted[each]) for each in innermost(optimizer) if each in self.adopted]
+
+    def _on_unscale(self, proceed: Callable[..., Any], scaler: torch.GradScaler, optimizer: Any) -> Any:
+        for inner, _ in self._hooks_of(scaler, optimizer):
+            self._observer.before_unscale(inner, scaler)
+        return proceed(scaler, optimizer)
+
+    def _on_scaler_step(
+        self, proceed: Callable[..., Any], scaler: torch.GradScaler, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A scaler that skips an update never calls the optimizer, so only its own step shows that one has ended."""
+        watched = self._hooks_of(scaler, optimizer)
+        try:
+            for _, hooks in watched:
+                hooks.scaler, hooks.has_stepped = scaler, False
+            result = proceed(scaler, optimizer, *args, **kwargs)
+            for inner, hooks in watched:
+                if not hooks.has_stepped and len(watched) == 1:
+                    self._observer.before_update(inner, scaler, False)
+                    self._observer.after_update(inner, 0)
+        finally:
+            for _, hooks in watched:
+                hooks.scaler = None
+        return result
+
+
+class _Hooks:
+    """The observer is called once the gradients exist, which with a closure is inside the optimizer's step."""
+
+    def __init__(self, steps: Steps, observer: Observer) -> None:
+        self._steps, self._observer = steps, observer
+        self.keys: list[int] = []
+        self.scaler: torch.GradScaler | None = None
+        self.has_stepped = self._in_closure = False
+        self._hidden: list[tuple[Tensor, Tensor | None]] = []
+        self._depth = self._evaluations = 0  # a subclass that calls `super().step()` runs the hooks twice
+        self._reorders: list[tuple[Any, int, bool]] = []
+
+    def reorder(self, table: Any, key: int, last: bool) -> None:
+        if next(reversed(table) if last else iter(table)) != key:
+            self._reorders.append((table, key, last))  # not now: torch may be going through the table
+
+    def forget_failed_step(self) -> None:
+        if not self._in_closure:
+            self._depth = 0
+            while self._reorders:
+                table, key, last = self._reorders.pop()
+                table.move_to_end(key, last)
+
+    def before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_replaying():
+            return None
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        self._steps.thread, self.has_stepped = threading.get_ident(), True
+        if not self._depth:
+            self._evaluations = 0
+            if not callable(closure):
+                self._decide(optimizer)
+        self._depth += 1
+        if self._depth > 1 or not callable(closure):
+            return None
+
+        def evaluate() -> Any:
+            try:
+                self._in_closure = True
+                result = closure()
+                self._evaluations += 1
+                self._decide(optimizer) if self._evaluations == 1 else self._hide(optimizer) if self._hidden else None
+            except BaseException:
+                self._depth = 0
+                raise
+            finally:
+                self._in_closure = False
+            return result
+
+        return ((args[0], evaluate, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": evaluate})
+
+    def _decide(self, optimizer: Optimizer) -> None:
+        if self._observer.before_update(optimizer, self.scaler, getattr(optimizer, "grad_scale", None) is not None):
+            self._hide(optimizer)
+
+    def _hide(self, optimizer: Optimizer) -> None:
+        """Optimizers pass over a parameter without a gradient: no decay, no momentum, no step count."""
+        self._hidden = [(parameter, parameter.grad) for parameter in parameters_of(optimizer)]
+        for parameter, _ in self._hidden:
+            parameter.grad = None
+
+    def after(self, optimizer: Optimizer, *_: Any) -> None:
+        if is_replaying():
+            return
+        self._depth = max(self._depth - 1, 0)
+        if not self._depth:
+            for parameter, gradient in self._hidden:
+                parameter.grad = gradient
+            self._hidden = []
+            self._observer.after_update(optimizer, self._evaluations)

@@ -1,0 +1,100 @@
+"""What one optimizer's gradient norms show, on every step: NaNs, spikes, and parameters that get no gradient."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from gradwatch._core import wiring
+from gradwatch._core.policy import COLLAPSED_SCALE
+from gradwatch._core.records import Notice
+from gradwatch._core.spikes import Spikes, spike_notice
+from gradwatch._torch.capture.norms import Reading
+from gradwatch._torch.capture.steps import Scaler
+from gradwatch._torch.model import Model
+from gradwatch._torch.replay.rerun import MicroBatch
+from gradwatch._torch.tensors import fingerprint, flatten, local_part, relative_distance
+
+UNCHANGED_STEPS = 5
+
+
+@dataclass
+class Observation:
+    step: int
+    reading: Reading
+    scaler: Scaler | None
+    micro_batches: Sequence[MicroBatch]
+    is_current: bool = False
+    """It is read before its update, not a step later."""
+    norm: float = 0.0
+    spoiled: list[str] = field(default_factory=list)
+    overflow: bool = False
+    """The loss scaler skips the update."""
+    spike: Notice | None = None
+    notices: list[Notice] = field(default_factory=list)
+
+
+class Sentinel:
+    def __init__(self, model: Model, parameters: list[Tensor]) -> None:
+        self.parameters, self.names = parameters, model.names_of(parameters)
+        self.unread: deque[Observation] = deque()
+        alternatives = {name for name, module in model.named_modules() if isinstance(module, nn.ModuleList | nn.ModuleDict)}
+        weights = [
+            wiring.Weight(name, *_shape_of(each), _siblings(name, alternatives))
+            for name, each in zip(self.names, parameters, strict=True)
+        ]
+        # An empty shard has no norm, and a tensor that the model has dropped is `not_optimized`'s matter.
+        self._wiring = wiring.Wiring(weights, lambda index: parameters[index].requires_grad and weights[index].size > 0)
+        self._spikes = Spikes()
+
+    def read(self, is_current: bool) -> Observation:
+        seen = self.unread.popleft()
+        norms, seen.is_current = seen.reading.norms(), is_current
+        seen.norm = math.sqrt(float(norms @ norms))
+        if not math.isfinite(seen.norm) and is_current and seen.reading.order is None:
+            norms = self._exact_norms()  # the squares of finite values can overflow
+            seen.norm = math.hypot(*norms)
+        if not math.isfinite(seen.norm):
+            seen.spoiled = list(dict.fromkeys(self.names[index] for index in np.flatnonzero(~np.isfinite(norms))))
+            seen.overflow = bool(seen.scaler and seen.scaler.get_scale() > COLLAPSED_SCALE)
+        elif any(seen.reading.present):
+            seen.notices = self._wiring.observe(norms, np.array(seen.reading.present))
+            if factor := self._spikes.factor(seen.norm):
+                seen.spike = spike_notice(seen.step, factor, self.names, norms)
+        return seen
+
+    def _exact_norms(self) -> NDArray[np.float64]:
+        return np.array([0.0 if p.grad is None else float(flatten(local_part(p.grad)).norm()) for p in self.parameters])
+
+
+def _shape_of(parameter: Tensor) -> tuple[int, bool]:
+    return (1, False) if nn.parameter.is_lazy(parameter) else (local_part(parameter).numel(), parameter.dim() > 1)
+
+
+def _siblings(name: str, alternatives: set[str]) -> str | None:
+    """The name without the innermost index into a ModuleList or a ModuleDict, such as an expert's number."""
+    parts = name.split(".")
+    index = next((i for i in reversed(range(len(parts) - 1)) if ".".join(parts[:i]) in alternatives), None)
+    return None if index is None else ".".join([*parts[:index], "*", *parts[index + 1 :]])
+
+
+class Unoptimized:
+    """Finds parameters that get gradients and do not change. Something other than an optimizer may be training them."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, tuple[int, Tensor]] = {}
+
+    def observe(self, model: Model, held: set[int], steps: int) -> list[Notice]:
+        earlier, self._seen, stuck = self._seen, {}, []
+        for name, parameter in model.parameters().items():
+            if id(parameter) not in held and parameter.grad is not None and bool(fingerprint(parameter.grad).any()):
+                since, before = earlier.get(name, (steps, None))
+                now = fingerprint(parameter)
+                since = since if before is not None and not relative_distance(now, before) else steps
+                self._seen[name] = since, now
+                stuck += [name] if steps - since >= UNCHANGED_STEPS else []
+        return [wiring.not_optimized(stuck, steps - self._seen[stuck[0]][0])] if stuck else []

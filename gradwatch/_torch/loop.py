@@ -1,0 +1,395 @@
+"""One watched PyTorch run. A plain loop is followed through its optimizers; a trainer says where its steps begin."""
+
+import atexit
+import sys
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradwatch._core.causes import Cause
+from gradwatch._core.checks import Finding, Result, unmeasured
+from gradwatch._core.errors import contained
+from gradwatch._core.monitor import Monitor
+from gradwatch._core.options import Options
+from gradwatch._core.outcome import Outcome
+from gradwatch._core.policy import Action, worth_explaining
+from gradwatch._core.records import GradientError
+from gradwatch._core.replaying import is_replaying
+from gradwatch._core.watch import Stop, Watch
+from gradwatch._torch import devices, private
+from gradwatch._torch.buffers import BufferBackup
+from gradwatch._torch.capture.intercept import unheard
+from gradwatch._torch.capture.norms import Norms
+from gradwatch._torch.capture.steps import Scaler, Steps, innermost, parameters_of
+from gradwatch._torch.checked_step import StepChecks
+from gradwatch._torch.checks.sentinel import UNCHANGED_STEPS, Observation, Sentinel, Unoptimized
+from gradwatch._torch.distributed.exchange import Exchange, current_rank
+from gradwatch._torch.distributed.ranks import Message, Ranks
+from gradwatch._torch.localize import unrecorded
+from gradwatch._torch.model import Model
+from gradwatch._torch.replay.rerun import MicroBatch, loss_in
+from gradwatch._torch.turns import Turns
+
+Value = TypeVar("Value")
+OpenMonitor = Callable[[int | None], Monitor]
+KEPT_MICRO_BATCHES = 16
+LONGEST_WINDOW = 1024  # backward passes without an update
+MOST_UNRECORDED = 3
+
+
+def watch(module: nn.Module, optimizer: Any, options: Options, open_monitor: OpenMonitor) -> "TorchWatch":
+    optimizers = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    if not optimizers:
+        raise ValueError("the list of optimizers is empty")
+    watch = TorchWatch(module, optimizers, options, open_monitor, counts_steps=True)
+    watch.begin(0)
+    return watch
+
+
+class TorchWatch(Watch):
+    """Implements `steps.Observer`."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        optimizers: Sequence[Any],
+        options: Options,
+        open_monitor: OpenMonitor,
+        counts_steps: bool = False,
+        quiet: Callable[[], AbstractContextManager[object]] = nullcontext,
+        unsupported: str | None = None,
+        names: dict[str, Tensor] | None = None,
+    ) -> None:
+        """Unless it `counts_steps` itself, call `begin` and `end` around each. `names` overrides the module's own."""
+        self._module, self._counts_steps = module, counts_steps
+        self.model = Model(module, quiet)
+        for name, parameter in (names or {}).items():
+            self.model.add_parameter(name, parameter)
+        inner = [each for optimizer in optimizers for each in innermost(optimizer)]
+        selected = options.select(self.model.parameters())
+        super().__init__(monitor := open_monitor(current_rank()))
+        monitor.declare(selected)
+        self.stopped, self.raises_stop = False, counts_steps
+        self.closes_on_raise = False
+        self.on_close = ExitStack()
+        self._can_record = self._say_what_is_missing(unsupported or self.model.unsupported())
+        if inner and not any(map(self.holds_model, inner)):
+            monitor.notice("the optimizer holds none of the model's parameters. Was it built for another copy?")
+        self._checks, self._norms = StepChecks(self.model, monitor), Norms()
+        self._turns, self._unoptimized = Turns(map(id, inner)), Unoptimized()
+        self._sentinels: weakref.WeakKeyDictionary[Any, Sentinel] = weakref.WeakKeyDictionary()
+        self._parts: deque[MicroBatch] = deque(maxlen=KEPT_MICRO_BATCHES)
+        self._late: list[Outcome] = []
+        self._local_norms: unrecorded.LocalNorms | None = None
+        self._waits = options.acts_on("nonfinite") or options.acts_on("spike") or options.rerun_spikes
+        self._buffers = BufferBackup(self.model) if options.response("nonfinite") in ("skip", "stop") else None
+        self._generators = [devices.CPU, *devices.accelerators(self.model.parameters().values())]
+        self._in_step = self._is_due = self._drops = self._is_updating = False
+        self._nans = self._unrecorded = 0
+        self._ranks = None
+        if monitor.rank is not None:
+            self._ranks = Ranks(monitor, Exchange.of_process_group(), self._resume, lambda: self._step)
+        self._steps = Steps(self, inner)
+        atexit.register(self._close_at_exit)
+
+    def _say_what_is_missing(self, unsupported: str | None) -> bool:
+        missing = private.missing_features()
+        for feature, symbol in missing.items():
+            self._monitor.notice(f"this torch lacks {symbol}, so gradwatch does without {feature}. Upgrade gradwatch.")
+        if unsupported:
+            self._monitor.notice(f"{unsupported} is not supported, so only the NaN sentinel runs. DDP and FSDP2 are.")
+        return not unsupported and private.RECORDING not in missing
+
+    def begin(self, step: int, batch: Any = None) -> None:
+        """Further calls for the same step do nothing, unless the batch's shapes make a check due."""
+        if self._in_step and step != self._step:
+            self.end()
+        if self._closed or (self._in_step and (self._is_due or self._turns.has_begun or batch is None)):
+            return
+        was_in_step, self._in_step, self._step = self._in_step, True, step
+        with self._monitor.guard("starting a step"):
+            if self._turns.is_owed(step):
+                self._monitor.schedule.demand()
+            self._is_due = self._monitor.schedule.due(step, _shapes(batch)) and self._can_record
+            if self._buffers and not was_in_step:
+                with private.without_function_modes():
+                    self._buffers.save()
+        if self._is_due:
+            with self._monitor.guard("preparing a check", "check"):
+                self._steps.move_inside_other_hooks()
+                held = {id(each): parameters_of(each) for each in self._steps.adopted}
+                named = {key: dict(zip(self.model.names_of(own), own, strict=True)) for key, own in held.items()}
+                self._checks.begin(step, named, self._turns.since_backward)
+
+    def end(self) -> None:
+        if self._checks.is_recording:
+            with self._monitor.guard("finishing a check", "check"):
+                if not self._checks.is_concluded:  # an optimizer that was expected to step has not
+                    self._late.append(self._checks.conclude(self._step, Result()))
+                self._checks.end()
+        self._in_step = self._is_due = False
+        self._turns.end_step()
+
+    def go_to(self, step: int) -> None:
+        if self._counts_steps and self._in_step:
+            self.begin(step)
+        self._step = step
+
+    def _resume(self, step: int) -> None:
+        self.end()
+        self._monitor.schedule.demand()
+        self._step = step
+        if self._counts_steps:
+            self.begin(step)
+
+    def forward(self, loss_fn: Callable[[Any, Any], Value], batch: Any) -> Value:
+        return self.micro_batch(partial(loss_fn, self._module), batch)
+
+    def micro_batch(self, compute: Callable[[Any], Value], batch: Any, live: Callable[[], Value] | None = None) -> Value:
+        """Runs `live`, by default `compute(batch)`, and keeps what is needed to run it again."""
+        if self._closed or is_replaying() or not torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return live() if live else compute(batch)
+        options = self._monitor.options
+        self.begin(self._step, batch)
+        part = MicroBatch(compute, batch, options.reference and partial(options.reference, self._module))
+        with self._monitor.guard("noting a micro-batch"):
+            part.random_states = {device: devices.generator(device).get_state() for device in self._generators}
+            if options.rerun_spikes and self._local_norms is None:
+                with private.without_function_modes():
+                    self._local_norms = unrecorded.LocalNorms(self.model.parameters())
+        result = live() if live else compute(batch)
+        if (loss := loss_in(result)) is not None and loss.grad_fn and (self._is_due or options.rerun_spikes):
+            loss.grad_fn.register_prehook(part.note_weight(loss.output_nr))
+        self._parts.append(part)
+        return result
+
+    def holds_model(self, optimizer: Optimizer) -> bool:
+        return not set(map(id, self.model.parameters().values())).isdisjoint(map(id, parameters_of(optimizer)))
+
+    def around_backward(self, run: Callable[[], Any]) -> Any:
+        if not self._is_updating:
+            self._drops = False
+            if self._turns.backward() == LONGEST_WINDOW:
+                self._say_that_nothing_steps()
+                self._checks.end()
+        return self._checks.around_backward(run) if self._checks.is_recording and not self._is_updating else run()
+
+    def _say_that_nothing_steps(self) -> None:
+        self._monitor.notice(
+            f"{self._turns.passes} backward passes have run since an optimizer last stepped, so they were not checked. "
+            "gradwatch checks at optimizer.step(); pass the optimizer that trains the model.",
+            key="nothing steps",
+        )
+
+    def before_unscale(self, optimizer: Optimizer, scaler: Scaler) -> None:
+        self._norms.forget_clipping()
+        if self._checks.is_recording:
+            with unheard(), self._monitor.guard("following the gradients", "check"):
+                self._checks.before_unscale(id(optimizer), scaler)
+
+    def before_update(self, optimizer: Any, scaler: Scaler | None, scaled: bool, listed: list[Tensor] | None = None) -> bool:
+        """A framework with optimizers of its own calls this and `after_update`, with their parameters `listed`."""
+        listed, key = listed or parameters_of(optimizer), id(optimizer)
+        if self._counts_steps and self._turns.starts_next_step(key):
+            self._turns.end_step()
+            self._step += 1
+        step = self._step - (self._counts_steps and self._turns.is_straggler(key))
+        updated = self._turns.update(key, step, listed if self._is_due else (), self._counts_steps)
+        is_checked = self._checks.has_recorded
+        if is_checked:
+            for device in devices.accelerators(listed):
+                devices.wait(device)
+        try:
+            with unheard() if self._checks.is_recording else nullcontext():
+                action = self._decide(step, optimizer, listed, scaler, scaled, updated)
+        except GradientError:
+            if self.closes_on_raise:
+                self.close()
+            raise
+        if action is Action.STOP:
+            self.stopped = True
+            if self.raises_stop:
+                raise Stop([alert for alert in self.alerts if alert.step == self.alerts[-1].step])
+        self._is_updating = True
+        self._checks.pause(listed)
+        return self._drops
+
+    def _decide(
+        self, step: int, optimizer: Any, listed: list[Tensor], scaler: Any, scaled: bool, updated: set[int]
+    ) -> Action:
+        monitor, checks, key = self._monitor, self._checks, id(optimizer)
+        outcomes, self._late, seen, digests = self._late, [], [], None
+        with monitor.guard("reading the gradients"):
+            seen = self._read(step, optimizer, listed, scaler, scaled)
+        overflow = any(each.overflow and each.is_current for each in seen)
+        result, is_checked = Result(), checks.has_recorded and not overflow
+        if checks.is_recording:
+            with monitor.guard("checking a step", "check"):
+                if is_checked:
+                    result, digests = checks.before_update(key, listed, scaler, updated, self._parts)
+                    self._turns.checked(key)
+                else:
+                    self._note_unchecked(overflow)
+        for each in seen:
+            if each.spoiled or each.spike or each.notices:
+                with monitor.guard("explaining the gradient norm", "check"):
+                    found = result if each.is_current else Result()
+                    self._explain(each, found)
+                    outcomes += [] if each.is_current else [monitor.conclude(each.step, found)]
+        if is_checked or self._turns.steps in (0, UNCHANGED_STEPS) or checks.pending or result.findings or result.notices:
+            with monitor.guard("concluding a check", "check"):
+                outcomes += self._conclude(step, result, is_checked)
+        if is_checked:
+            monitor.schedule.checked(step)
+        if self._ranks:
+            with monitor.guard("hearing from the other ranks", "check" if is_checked else "sentinel"):
+                forecast = monitor.schedule.forecast(step) if is_checked else 0
+                message = Message(outcomes, is_checked, forecast, is_checked or checks.pending, digests)
+                reply = self._ranks.agree(step, message, self._is_due or self._waits, any(s.spoiled for s in seen))
+                outcomes = reply.outcomes
+                if reply.checked and not is_checked:
+                    monitor.schedule.checked(step)
+        self._parts = deque(maxlen=KEPT_MICRO_BATCHES)
+        if self._local_norms:
+            self._local_norms = self._local_norms.remove()  # type: ignore[func-returns-value]
+        action = monitor.settle(outcomes) if outcomes else Action.CONTINUE
+        self._drops |= action is not Action.CONTINUE
+        if self._buffers and (overflow or self._drops):
+            with monitor.guard("restoring buffers"):
+                self._buffers.repair()
+        if is_checked and not self._drops:
+            with monitor.guard("copying the optimizer", "check"):
+                self._keep(step, checks.enter_update(key, optimizer if isinstance(optimizer, Optimizer) else None))
+        return action
+
+    def _read(self, step: int, optimizer: Any, listed: list[Tensor], scaler: Any, scaled: bool) -> list[Observation]:
+        sentinel = self._sentinels.get(optimizer)
+        if sentinel is None or len(listed) != len(sentinel.parameters) or (self._is_due and _differ(listed, sentinel.parameters)):
+            sentinel = self._sentinels[optimizer] = Sentinel(self.model, listed)
+        reading = self._norms.read(listed, scaler.scale if scaled and scaler else None)
+        sentinel.unread.append(Observation(step, reading, scaler, self._parts))
+        # Ranks must all read at the same step, so they cannot go by what their own device has finished.
+        at_once = self._is_due or self._waits or reading.transfer.immediate
+        seen = []
+        while len(sentinel.unread) > (0 if at_once else 1):
+            seen.append(each := sentinel.read(is_current=len(sentinel.unread) == 1))
+            self._monitor.record_norm(each.step, each.norm, len(each.spoiled), each.overflow)
+        return seen
+
+    def _note_unchecked(self, overflow: bool) -> None:
+        """The check stays due."""
+        self._checks.discard()
+        self._unrecorded += not overflow and self._turns.has_gradient
+        if self._unrecorded >= MOST_UNRECORDED * len(self._sentinels):
+            self._unrecorded = 0
+            self._monitor.schedule.checked(self._step)
+            self._monitor.notice(
+                "no backward pass of the model could be recorded, so only the NaN sentinel runs. It may run on another "
+                "thread, or be compiled together with the update."
+            )
+
+    def _explain(self, seen: Observation, result: Result) -> None:
+        result.notices += seen.notices
+        if seen.spike:
+            finding = None
+            if self._local_norms and seen.is_current:
+                with contained("running a spiking step again", result.notices.append):
+                    finding = unrecorded.explain_spike(self.model, self._local_norms, seen.micro_batches)
+            result.findings += [finding] if finding else []
+            result.notices.append(seen.spike)
+        if not seen.spoiled or seen.overflow:
+            return
+        self._nans += 1
+        nans = [each for each in result.findings if any(fault.kind == "nonfinite" for fault in each.faults)]
+        if not nans:
+            nans = [Finding(unmeasured(seen.spoiled), Cause())]
+            if worth_explaining(self._nans) and self._can_record:
+                with contained("explaining a NaN", result.notices.append):
+                    nans = [unrecorded.explain_nan(self.model, seen.spoiled, seen.micro_batches, not seen.is_current)]
+                if not (nans[0].cause.operation or self._ranks) and self._drops_nans:
+                    self._monitor.schedule.demand()
+        if seen.scaler:
+            detail = f"the loss scale has fallen to {seen.scaler.get_scale():g}, and still they overflow"
+            nans = [each.with_detail(detail) for each in nans]
+        result.findings = nans + [each for each in result.findings if not any(f.kind == "nonfinite" for f in each.faults)]
+
+    @property
+    def _drops_nans(self) -> bool:
+        return self._buffers is not None
+
+    def _conclude(self, step: int, result: Result, is_checked: bool) -> list[Outcome]:
+        outcomes, is_last = self._checks.finished(wait=False), self._turns.is_complete
+        if is_last and (is_checked or self._turns.steps in (0, UNCHANGED_STEPS)):
+            held = {id(each) for sentinel in self._sentinels.values() for each in sentinel.parameters}
+            held.update(id(each) for optimizer in self._steps.adopted for each in parameters_of(optimizer))
+            result.notices += self._unoptimized.observe(self.model, held, self._turns.steps)
+        if is_checked and is_last:
+            outcomes.append(self._checks.conclude(step, result))
+        elif result.findings or result.notices:
+            outcomes.append(self._monitor.conclude(step, Result(findings=result.findings, notices=result.notices)))
+        return outcomes
+
+    def _keep(self, step: int, result: Result) -> None:
+        """It is acted on at the next update."""
+        if result.verdicts or result.notices or result.skipped:
+            self._late.append(self._monitor.conclude(step, result))
+
+    def after_update(self, optimizer: Any, evaluations: int) -> None:
+        if not self._is_updating:
+            return
+        self._is_updating = False
+        self._monitor.schedule.charge(self._norms.join(), "sentinel")
+        if self._checks.is_recording:
+            with unheard(), self._monitor.guard("checking the update", "check"):
+                self._keep(self._step, self._checks.leave_update(evaluations))
+            self._checks.pause(None)
+        if self._counts_steps and self._turns.is_complete:
+            self.begin(self._step + 1)
+
+    def _close_at_exit(self) -> None:
+        """For a watch that was never closed: its pending checks still finish."""
+        try:
+            self.finish(failed=hasattr(sys, "last_value"))
+        except GradientError as error:
+            print(error, file=sys.stderr)
+
+    def _detach(self) -> None:
+        atexit.unregister(self._close_at_exit)
+        self.on_close.close()
+        self._steps.close()
+        self._norms.close()
+        if self._local_norms:
+            self._local_norms.remove()
+        self.end()
+        outcomes, self._late = self._late, []
+        if self._turns.passes > max(1, 2 * self._turns.most_passes) or (self._turns.passes and not self._sentinels):
+            None if self._failed else self._say_that_nothing_steps()
+        with self._monitor.guard("finishing the last checks", "check"):
+            for sentinel in self._sentinels.values():
+                while sentinel.unread:
+                    seen, result = sentinel.read(is_current=False), Result()
+                    self._monitor.record_norm(seen.step, seen.norm, len(seen.spoiled), seen.overflow)
+                    self._explain(seen, result)
+                    outcomes.append(self._monitor.conclude(seen.step, result))
+            outcomes += self._checks.finished(wait=not self._failed)
+        if self._ranks:
+            with self._monitor.guard("hearing from the other ranks", "check"):
+                outcomes = self._ranks.close(outcomes, self._failed)
+        self._parts.clear()
+        self._monitor.settle(outcomes)
+
+
+def _differ(one: list[Tensor], other: list[Tensor]) -> bool:
+    return list(map(id, one)) != list(map(id, other))
+
+
+def _shapes(batch: Any) -> Hashable:
+    leaves = private.tree_leaves(batch)[:8] if batch is not None else ()
+    return tuple(leaf.shape for leaf in leaves if isinstance(leaf, Tensor) and not leaf.is_nested) or None
