@@ -85,5 +85,6 @@ def is_interruption(error: BaseException) -> bool:
 
 def describe_error(error: BaseException) -> str:
     lines = str(error).strip().splitlines() or [""]
-    gist = lines[-1] if lines[0].startswith("Traceback") else lines[0]  # MXNet starts with its C++ stack
+    # MXNet starts with its C++ stack, whose lines are indented.
+    gist = next((line for line in lines if not line.startswith(("Traceback", " "))), lines[-1])
     return f"{type(error).__name__}: {gist[:300].rstrip('.')}"

@@ -113,4 +113,5 @@ def test_the_same_function_called_in_the_ordinary_way_is_no_interruption():
 
 def test_an_error_is_described_in_one_short_line():
     assert describe_error(RuntimeError("Traceback:\n  frame\nshapes differ")) == "RuntimeError: shapes differ"
+    assert describe_error(RuntimeError("Traceback:\n  frame\nno shape\ninputs:")) == "RuntimeError: no shape"
     assert len(describe_error(ValueError("x" * 5000))) < 320
