@@ -16,7 +16,7 @@ test-gluon:
 $(MXNET_RELEASES:%=venv-%): venv-%:
 	@$(PYTHON) tests/gluon/make_venv.py .venv-$* $(call mxnet_requirement,$*)
 
-$(MXNET_RELEASES:%=test-on-%): test-on-%:
+$(MXNET_RELEASES:%=test-on-%): test-on-%: venv-%
 	@test ! -f .venv-$*/ready || { \
 		OMP_NUM_THREADS=1 .venv-$*/bin/python -m pytest -q -p no:cacheprovider --disable-warnings tests/gluon \
 			> .venv-$*/tests.log 2>&1; \
