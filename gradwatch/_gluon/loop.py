@@ -27,6 +27,7 @@ from gradwatch._gluon.capture.recorder import Recorder
 from gradwatch._gluon.capture.recording import BackwardPass
 from gradwatch._gluon.capture.statistics import Statistics
 from gradwatch._gluon.capture.updates import Rotation, Update
+from gradwatch._gluon.capture.window import Window
 from gradwatch._gluon.checks import Checks
 from gradwatch._gluon.checks.second_loss import TwoLosses
 from gradwatch._gluon.idle import Idleness
@@ -129,9 +130,11 @@ class GluonWatch(Watch):
             self._batches.keep(micro_batch)
             self._idleness.passed()
 
-    def begin_step(self, shapes: Hashable = None) -> None:
+    def begin_step(self, shapes: Hashable = None, follows_update: bool = False) -> None:
         if self._monitor.schedule.due(self._step, shapes) and self._recorded is None and (names := self._trainable()):
-            step = CheckedStep(self._checks, Request(self._options, names, self._monitor.rare_checks_are_due))
+            follows_update = follows_update or not any(map(private.has_fresh_gradient, self._parameters.values()))
+            request = Request(self._options, names, self._monitor.rare_checks_are_due)
+            step = CheckedStep(self._checks, request, Window(self._trainer, self._parameters, follows_update))
             recorder = Recorder(self._parameters, self._check_pass, partial(self._monitor.schedule.timing, "check"))
             self._recorded = _Recorded(step, recorder, interception.listen(recorder))
 
@@ -162,6 +165,8 @@ class GluonWatch(Watch):
             return
         action = self._decide()
         try:
+            if action is Action.CONTINUE:
+                self._check_window()
             if action is Action.CONTINUE or self._rank is not None:
                 with self._sampling():
                     update(*args, **kwargs)
@@ -172,6 +177,14 @@ class GluonWatch(Watch):
     def _sampling(self) -> AbstractContextManager[None]:
         guard = partial(self._monitor.guard, "copying the update", "check")
         return self._sampled.recording(guard) if self._sampled else nullcontext()
+
+    def _check_window(self) -> None:
+        """Not earlier: the loop may clip between `allreduce_grads` and `update`, which brings the batch size."""
+        recorded = self._recorded
+        if recorded and (window := recorded.step.window) and not (recorded.recorder.failure or recorded.step.is_full):
+            with self._monitor.guard("a check", "check"):
+                if (result := self._checks.run(window, recorded.step.request)).notices:
+                    self._pending.append(conclude(result, self._options, self._step, self._rank))
 
     def _check_update(self) -> None:
         if (update := self._sampled) is None:
@@ -216,7 +229,7 @@ class GluonWatch(Watch):
         action = self._monitor.settle(outcomes) if outcomes else Action.CONTINUE
         if action is not Action.CONTINUE:
             with self._monitor.guard("dropping the update"):
-                self._drop_update()
+                self._drop_update(action)
         if action is Action.STOP:
             self.stopped = True
             if not self._in_estimator:
@@ -282,13 +295,16 @@ class GluonWatch(Watch):
         in_order = [name for name in self._parameters if name in trained] or trainable
         return conclude(result, options, self._step, self._rank, None, in_order, self._selected)
 
-    def _drop_update(self) -> None:
+    def _drop_update(self, action: Action) -> None:
         self._sampled = None
         if self._statistics:
             self._statistics.restore()
-        if self._rank is not None:  # the other ranks wait for this one's gradient
+        # Other ranks wait for this one's gradient, and a layer that the next step leaves out would keep its own.
+        if self._rank is not None or action is Action.SKIP:
             for parameter in self._parameters.values():
                 parameter.zero_grad()
+                if self._rank is None:
+                    private.mark_applied(parameter)
 
     def _note_other_processes(self) -> None:
         if self._rank is None:  # a kvstore tells its rank only at the first update
@@ -304,7 +320,7 @@ class GluonWatch(Watch):
             if self._statistics:
                 self._statistics.save()
             if begin_next and not (self._in_estimator or self._closed):
-                self.begin_step()
+                self.begin_step(follows_update=True)
 
     def _detach(self) -> None:
         recorded, self._recorded = self._recorded, None

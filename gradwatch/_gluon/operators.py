@@ -25,6 +25,7 @@ class Trait(enum.Enum):
     """Its inputs from the second on are indices, labels or lengths."""
     LOOKUP = enum.auto()
     """Only its second input, the table, takes a gradient."""
+    MEAN = enum.auto()
 
 
 _BATCH_NORMS = "BatchNorm BatchNorm_v1 _contrib_SyncBatchNorm _contrib_BatchNormWithReLU"
@@ -62,6 +63,7 @@ _NAMES = {
     Trait.INDEXED: """take batch_take pick gather_nd SequenceMask SequenceLast SequenceReverse CTCLoss
         softmax_cross_entropy""",
     Trait.LOOKUP: "Embedding _contrib_SparseEmbedding",
+    Trait.MEAN: "mean _npi_mean",
 }
 TABLE = frozenset((operator, trait) for trait, names in _NAMES.items() for operator in names.split())
 

@@ -8,9 +8,11 @@ from gradwatch._core.checks import Request, Result
 from gradwatch._core.errors import contained
 from gradwatch._core.records import Skipped
 from gradwatch._gluon.capture.recording import BackwardPass
+from gradwatch._gluon.capture.window import Window
 from gradwatch._gluon.checks import Checks
 from gradwatch._gluon.checks.skipping import skipping
 from gradwatch._gluon.localize.nonfinite import explain_nonfinite
+from gradwatch._gluon.replay.means import main_means
 from gradwatch._gluon.replay.replayed import Replayed, comparable, replay_of
 
 MOST_PASSES = 64  # of one accumulation window
@@ -18,8 +20,8 @@ _NONFINITE = "a gradient was NaN or infinite, so there was nothing to compare. S
 
 
 class CheckedStep:
-    def __init__(self, checks: Checks, request: Request) -> None:
-        self.request = request
+    def __init__(self, checks: Checks, request: Request, window: Window | None = None) -> None:
+        self.request, self.window = request, window
         self.result = Result()
         self.trained: set[str] = set()
         self.nonfinite: Cause | None = None
@@ -41,8 +43,8 @@ class CheckedStep:
             return
         # A buffer that an earlier pass left wrong starts this one wrong, so comparing it again would say nothing.
         wrong = {verdict.parameter for verdict in self.result.verdicts if verdict.kind and self.passes > 1}
-        wrong &= {leaf.parameter for leaf in ended.recording.leaves if leaf.grad_req == "add"}
-        found = Result()
+        wrong &= (accumulating := {leaf.parameter for leaf in ended.recording.leaves if leaf.grad_req == "add"})
+        found, means = Result(), []
         if ended.nonfinite:
             found.uncovered = dict.fromkeys(ended.trained, _NONFINITE)
             if self.nonfinite is None:
@@ -55,6 +57,9 @@ class CheckedStep:
                 observed, found_first = comparable(ended, replay)
                 found.add(found_first)
                 found.add(self._checks.run(Replayed(replay, observed, self.passes == 1), request))
+                means = main_means(replay) if self.window and accumulating else []
+        if self.window:
+            self.window.add(ended, means)
         # A parameter is covered only if every pass that gave it a gradient was compared in full.
         self._missed |= (ended.trained - found.covered - wrong) | set(found.uncovered)
         self.result.add(found)

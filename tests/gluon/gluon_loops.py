@@ -53,6 +53,9 @@ def through_forward(watch, net, trainer, loss_fn, batch):
         result = watch.forward(loss_fn, batch) if watch else loss_fn(net, batch)
     (result[0] if isinstance(result, tuple) else result).backward()
     trainer.step(12, ignore_stale_grad=True)
+    for parameter in net.collect_params().values():
+        if parameter.grad_req == "add":
+            parameter.zero_grad()
 
 
 def untouched_loop(watch, net, trainer, loss_fn, batch):

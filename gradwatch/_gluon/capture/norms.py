@@ -27,6 +27,7 @@ class Norms:
     trainer: Trainer
     parameters: Mapping[str, Parameter]
     norms: NDArray[np.float64]
+    """Zero where the gradient is not `present`."""
     present: NDArray[np.bool_]
     """Whether a backward pass wrote the gradient in this step."""
     scale: float
@@ -51,7 +52,7 @@ class Reading:
         self._on_host: list[tuple[int, HostView]] = []
         groups: dict[tuple[Any, Any], dict[Array, int]] = defaultdict(dict)
         for index, parameter in enumerate(self._parameters):
-            for buffer in private.gradient_arrays(parameter):
+            for buffer in private.gradient_arrays(parameter) if self.present[index] else ():
                 if views is not None and (view := views.get(id(buffer)) or _host_view(buffer)):
                     self.views[id(buffer)] = view  # NumPy reads it in under half of MXNet's time
                     self._on_host.append((index, view))
@@ -84,7 +85,7 @@ class Reading:
                     parts = [arrays.flat(arrays.stored_values(each)) for each in private.gradient_arrays(parameter)]
                     with np.errstate(all="ignore"):
                         self._squares[index] = sum(float(part @ part) for part in parts)
-        return np.sqrt(np.array(self._squares)).astype(np.float64)
+        return np.asarray(np.sqrt(self._squares), np.float64)
 
 
 def _host_view(buffer: Array) -> HostView | None:

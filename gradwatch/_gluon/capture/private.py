@@ -164,7 +164,13 @@ def gradient_arrays(parameter: Parameter) -> list[Array]:
 
 def has_fresh_gradient(parameter: Parameter) -> bool:
     """Whether a backward pass has written it since the last update. Otherwise its buffer holds an old one."""
-    return bool(parameter._grad and parameter._data[0]._fresh_grad)
+    return bool(parameter._grad) and any(array._fresh_grad for array in parameter._data)
+
+
+def mark_applied(parameter: Parameter) -> None:
+    """As an update does."""
+    for array in parameter._data if parameter._grad else ():
+        array._fresh_grad = False
 
 
 def is_statistic(parameter: Parameter) -> bool:
@@ -231,6 +237,11 @@ def loss_scale(trainer: Trainer) -> float | None:
     """The scale of AMP's loss scaler, which skips an update that overflows; None without one."""
     scaler = getattr(trainer, "_amp_loss_scaler", None)
     return None if scaler is None else float(scaler.loss_scale)
+
+
+def is_unscaled(trainer: Trainer) -> bool:
+    """Whether `amp.unscale` has taken the loss scale out of the gradients."""
+    return loss_scale(trainer) is not None and trainer._scale == 1
 
 
 def distributed_rank(trainer: Trainer) -> int | None:

@@ -6,6 +6,7 @@ from typing import Any
 from gradwatch._core.checks import Cadence, Request, Result, Row, Runner
 from gradwatch._gluon.capture.norms import Norms
 from gradwatch._gluon.capture.updates import Update
+from gradwatch._gluon.capture.window import Window
 from gradwatch._gluon.checks.buffers import BufferCheck
 from gradwatch._gluon.checks.finite_difference import FiniteDifferenceCheck
 from gradwatch._gluon.checks.kernel import KernelCheck
@@ -14,6 +15,7 @@ from gradwatch._gluon.checks.second_loss import SecondLossCheck, TwoLosses
 from gradwatch._gluon.checks.sentinel import SentinelCheck
 from gradwatch._gluon.checks.spike import SpikeCheck
 from gradwatch._gluon.checks.update import UpdateCheck
+from gradwatch._gluon.checks.window import ClippingCheck, LossWeightCheck, StaleGradientCheck
 from gradwatch._gluon.checks.wiring import WiringCheck
 from gradwatch._gluon.replay import paths
 from gradwatch._gluon.replay.replayed import Replayed
@@ -37,6 +39,11 @@ TABLE: dict[type, list[Row[Any]]] = {
         Row("spike", SpikeCheck, Cadence.ALWAYS, 0, is_path=False),
         Row("wiring", WiringCheck, Cadence.ALWAYS, 0, is_path=False),
     ],
+    Window: [
+        Row("stale gradient", StaleGradientCheck, Cadence.ALWAYS, 0, is_path=False),
+        Row("clipping", ClippingCheck, Cadence.ALWAYS, 0, is_path=False),
+        Row("loss weight", LossWeightCheck, Cadence.ALWAYS, 0, is_path=False),
+    ],
     Update: [Row("update", UpdateCheck, Cadence.ALWAYS, 1)],
 }
 
@@ -51,5 +58,5 @@ class Checks:
         """Whether any check would use such a recording, so that it is worth making."""
         return self._runners[kind].cost(request) > 0
 
-    def run(self, recording: Replayed | TwoLosses | Norms | Update, request: Request) -> Result:
+    def run(self, recording: Replayed | TwoLosses | Norms | Window | Update, request: Request) -> Result:
         return self._runners[type(recording)].run(recording, request)

@@ -27,7 +27,7 @@ class WiringCheck:
         if recording.broken:
             return Result()
         self._wiring = self._wiring or _wiring(recording)
-        notices = self._wiring.observe(recording.norms * recording.present, recording.present)
+        notices = self._wiring.observe(recording.norms, recording.present)
         return Result(notices=notices + self._not_optimized(recording.net))
 
     def _not_optimized(self, net: Block) -> list[Notice]:

@@ -75,7 +75,7 @@ class Replay:
     def _repeatable_outputs(self, call: Call, inputs: list[Array], outputs: list[Array]) -> list[Array]:
         """The user's own operator may draw random numbers, or keep state."""
         call.probed = True
-        if wanted := self._wanted(call):  # shows whether its backward method draws
+        if wanted := self.wanted(call):  # shows whether its backward method draws
             self.kernels.backward(call, inputs, dict(enumerate(map(mx.nd.ones_like, outputs))), wanted, TRAINING)
         if all(map(agree, call.seen or self.kernels.forward(call, inputs, TRAINING), outputs)):
             return outputs
@@ -231,7 +231,7 @@ class Replay:
             add(head, seed)
         for call in reversed(self.recording.calls):
             incoming = {position: sums.pop(value) for position, value in enumerate(call.outputs) if value in sums}
-            if incoming and (wanted := self._wanted(call)) and not call.held:
+            if incoming and (wanted := self.wanted(call)) and not call.held:
                 inputs, settings = [values[value] for value in call.inputs], settings_of(call)
                 if call.is_users and not settings.is_trainings:
                     self._test(call, incoming, wanted)
@@ -244,7 +244,8 @@ class Replay:
                 if settings.blur and 0 in gradients and operators.saturates(call.operator, call.attributes):
                     add(call.inputs[0], _saturation_error(step) * settings.blur)
 
-    def _wanted(self, call: Call) -> list[int]:
+    def wanted(self, call: Call) -> list[int]:
+        """The positions of the inputs whose gradient reaches a parameter."""
         return [position for position, value in enumerate(call.inputs) if value in self.recording.upstream]
 
     def _test(self, call: Call, incoming: Mapping[int, Array], wanted: Collection[int]) -> None:

@@ -48,3 +48,26 @@ def test_an_overflow_that_amp_skips_is_no_alert():
         through_forward(watch, net, trainer, loss_fn, batch)
     assert not watch.alerts
     assert scalars("log", "nonfinite") == {0: 2}
+
+
+def test_a_layer_that_the_next_steps_leave_out_does_not_keep_its_skipped_gradient():
+    net, (x, y) = chain(nn.Dense(CLASSES, in_units=6), nn.Dense(CLASSES, in_units=6)), samples(12, 6)
+    trainer, seen = sgd(net), [weights(net)]
+    with gradwatch.watch(net, trainer, every_n_steps=100, on_alert="skip", log_dir="log") as watch:
+        for expert, factor in (0, 1), (1, np.nan), (0, 1):
+            through_forward(
+                watch, net, trainer, lambda net, at: cross_entropy(net[at[0]], at[1]), (expert, (x * factor, y))
+            )
+            seen.append(weights(net))
+    assert {alert.step for alert in watch.alerts} == {1}
+    assert seen[1] == seen[2] != seen[3]
+    assert weights(net[1]) == seen[0][2:]
+
+
+def test_the_norm_leaves_out_a_gradient_from_an_earlier_step():
+    net, (x, y) = chain(nn.Dense(CLASSES, in_units=6), nn.Dense(CLASSES, in_units=6)), samples(12, 6)
+    with gradwatch.watch(net, trainer := sgd(net), every_n_steps=100, log_dir="log") as watch:
+        for expert in net:
+            through_forward(None, expert, trainer, cross_entropy, (x, y))
+    expected = np.sqrt(sum((each.asnumpy() ** 2).sum() for each in gradients(net[1])))
+    assert (watch.alerts, scalars("log", "grad_norm")[1]) == ([], pytest.approx(expected, rel=1e-5))

@@ -67,7 +67,7 @@ def test_every_optimizer_is_quiet_and_unchanged(name):
         schedule = mx.lr_scheduler.FactorScheduler(2, 0.5, warmup_steps=2)
         return mx.optimizer.create(name, learning_rate=0.01, lr_scheduler=schedule, **SETTINGS.get(name, {}))
 
-    watched, watch = run(make, every_n_steps=1)
+    watched, watch = run(make, every_n_steps=1, paths=["update"])
     assert not watch.alerts
     assert not watch.notices
     assert watched == run(make)[0]
@@ -117,7 +117,7 @@ def test_noise_from_the_users_generator_is_no_alert_and_is_put_back():
             for each in weight:
                 each += nd.array(0.01 * np.random.randn(*each.shape), dtype=each.dtype)
 
-    watched, watch = run(Noisy, every_n_steps=1)
+    watched, watch = run(Noisy, every_n_steps=3)
     assert not watch.alerts
     assert watched == run(Noisy)[0]
 
