@@ -2,10 +2,11 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
@@ -19,12 +20,59 @@ from gradwatch._numerics.tolerances import TF32_UNIT
 
 CPU = torch.device("cpu")
 CPU_REFERENCE_SLOWDOWN = 100  # a ResNet-50 step takes 300 times as long in float64 on 16 cores as on an H200
+SLOW_FLOAT64 = 4  # times the CPU's time; below that, moving the tensors costs more than it saves
+_UNITS = {"tf32": TF32_UNIT, "bf16": 2.0**-8}
 
 
 def _free_in_caching_allocator(module: Any, device: torch.device) -> float:
+    """What the driver has left and what torch has cached, up to the share of the device that the process may use."""
     if not hasattr(module, "mem_get_info"):
         return math.inf
-    return float(module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device))
+    (free, total), allocated = module.mem_get_info(device), module.memory_allocated(device)
+    share = attempt(partial(_allowed_share, module, device)) or 1.0
+    return float(min(free + module.memory_reserved(device), share * total) - allocated)
+
+
+def _allowed_share(module: Any, device: torch.device) -> float:
+    with foreign("reading the memory limit"):
+        return float(module.get_per_process_memory_fraction(device))
+
+
+def _free_in_unified_memory(module: Any, device: torch.device) -> float:
+    return float(module.recommended_max_memory() - module.current_allocated_memory())
+
+
+def _default_generator(module: Any, device: torch.device) -> Any:
+    if generators := getattr(module, "default_generators", None):
+        return generators[device.index]
+    return SimpleNamespace(
+        get_state=partial(module.get_rng_state, device), set_state=lambda state: module.set_rng_state(state, device)
+    )
+
+
+def _flag(backend: str) -> str:
+    """`fp32_precision` can always be read. The older `allow_tf32` raises once both kinds have been set."""
+    return str(attrgetter(backend)(torch.backends).fp32_precision)
+
+
+def _cuda_precisions(device: torch.device, family: str) -> list[str]:
+    """A convolution or a recurrent layer that cuDNN does not take runs on cuBLAS, so both flags count for those."""
+    if not _has_tf32(device):
+        return []
+    return [_flag("cuda.matmul")] if family == "matmul" else [_flag("cuda.matmul"), _flag(f"cudnn.{family}")]
+
+
+@cache
+def _has_tf32(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device)[0] >= 8
+
+
+def _onednn_precisions(device: torch.device, family: str) -> list[str]:
+    return [_flag("mkldnn.matmul"), _flag(f"mkldnn.{family}")]
+
+
+def _xpu_precisions(device: torch.device, family: str) -> list[str]:
+    return [*_onednn_precisions(device, family), "tf32" if torch.backends.mkldnn.allow_tf32 else "ieee"]
 
 
 @dataclass(frozen=True)
@@ -32,49 +80,71 @@ class DeviceType:
     """The defaults fit an accelerator with CUDA's interface, so another vendor's needs no row."""
 
     free_bytes: Callable[[Any, torch.device], float] = _free_in_caching_allocator
-    generator: Callable[[Any, torch.device], Any] = lambda module, device: module.default_generators[device.index]
-    precision_flags: dict[str, str] = field(default_factory=dict)
-    """By family of operators, the backend whose `fp32_precision` it obeys. Reading that suits both flag styles."""
+    generator: Callable[[Any, torch.device], Any] = _default_generator
+    precisions: Callable[[torch.device, str], list[str]] = lambda device, family: []
+    """What the backend flags allow a float32 operator of one family to compute in."""
+    may_have_float64: bool = True
+    """If so, it is tried and timed."""
+    has_side_streams: bool = True
+    hides_rnn_dropout: bool = False
+    """Recurrent layers keep a dropout state of their own, which setting the generator's state resets."""
 
 
-_MKLDNN = {family: f"mkldnn.{family}" for family in ("matmul", "conv", "rnn")}
 DEVICE_TYPES = {
-    "cpu": DeviceType(lambda *_: memory.free_host_bytes(), lambda *_: torch.default_generator, _MKLDNN),
-    # ROCm presents itself as "cuda", with the same flags.
-    "cuda": DeviceType(precision_flags={"matmul": "cuda.matmul", "conv": "cudnn.conv", "rnn": "cudnn.rnn"}),
-    "xpu": DeviceType(precision_flags=_MKLDNN),
-    "mps": DeviceType(
-        lambda module, _: float(module.recommended_max_memory() - module.current_allocated_memory()),
-        lambda module, _: SimpleNamespace(get_state=module.get_rng_state, set_state=module.set_rng_state),
+    "cpu": DeviceType(
+        lambda *_: memory.free_host_bytes(),
+        lambda *_: torch.default_generator,
+        _onednn_precisions,
+        has_side_streams=False,
     ),
+    # ROCm presents itself as "cuda", with the same flags.
+    "cuda": DeviceType(precisions=_cuda_precisions, hides_rnn_dropout=True),
+    "xpu": DeviceType(precisions=_xpu_precisions),
+    "mps": DeviceType(_free_in_unified_memory, may_have_float64=False, has_side_streams=False),
 }
+_ANY_OTHER = DeviceType()
 
 
 def _row(device: torch.device) -> DeviceType:
-    return DEVICE_TYPES.get(device.type) or DeviceType()
+    return DEVICE_TYPES.get(device.type, _ANY_OTHER)
 
 
 def _module(device: torch.device) -> Any:
     return torch.get_device_module(device.type)
 
 
+def indexed(device: torch.device) -> torch.device:
+    """As a tensor would report it: a bare "cuda" means the current one."""
+    if device.index is not None or device.type in ("cpu", "meta"):
+        return device
+    return torch.device(device.type, torch.accelerator.current_device_index())
+
+
 def free_bytes(device: torch.device) -> float:
     return _row(device).free_bytes(_module(device), device)
 
 
-@cache
 def generator(device: torch.device) -> Any:
-    """The device's global generator: anything with `get_state` and `set_state`."""
+    """The device's global generator: anything with `get_state` and `set_state`, and the same object each time."""
+    return _generator(indexed(device))
+
+
+@cache
+def _generator(device: torch.device) -> Any:
     return _row(device).generator(_module(device), device)
+
+
+def hides_rnn_dropout(device: torch.device) -> bool:
+    return _row(device).hides_rnn_dropout
 
 
 @cache
 def for_float64(device: torch.device) -> torch.device:
-    """Where float64 work for this device is done: on the CPU, if the device has none or is slower at it."""
-    if device.type == "cpu":
-        return device
+    """Where float64 work for this device is done: on the CPU, if the device has none or is far slower at it."""
+    if device.type == "cpu" or not _row(device).may_have_float64:
+        return CPU
     seconds = attempt(lambda: _matmul_seconds(device))
-    return CPU if seconds is None or seconds > 4 * _matmul_seconds(CPU) else device
+    return CPU if seconds is None or seconds > SLOW_FLOAT64 * _matmul_seconds(CPU) else device
 
 
 def _matmul_seconds(device: torch.device) -> float:
@@ -92,11 +162,8 @@ def _matmul_seconds(device: torch.device) -> float:
 
 def rounding_unit(dtype: torch.dtype, device: torch.device, family: str | None = None) -> float:
     """Half the gap between 1 and the next number, counting TF32 only for a family of operators that may use it."""
-    if dtype == torch.float32 and (backend := _row(device).precision_flags.get(family or "")):
-        precision = attrgetter(backend)(torch.backends).fp32_precision
-        if precision in ("tf32", "bf16"):
-            return TF32_UNIT if precision == "tf32" else 2.0**-8
-    return torch.finfo(dtype).eps / 2
+    allowed = _row(device).precisions(device, family) if family and dtype in (torch.float32, torch.complex64) else []
+    return max([torch.finfo(dtype).eps / 2, *(_UNITS.get(each, 0.0) for each in allowed)])
 
 
 def name_of(device: torch.device) -> str:
@@ -106,9 +173,21 @@ def name_of(device: torch.device) -> str:
 
 def wait(device: torch.device) -> None:
     """Time spent here is the training's, so call it before starting a clock."""
-    if device.type != "cpu":
-        module = _module(device)
-        module.synchronize() if device.type == "mps" else module.synchronize(device)
+    if device.type not in ("cpu", "meta"):
+        torch.accelerator.synchronize(device)
+
+
+def is_capturing() -> bool:
+    """Whether this thread's work goes into a CUDA graph. Nothing runs then, and waiting would spoil the graph."""
+    module = _capturing_module()
+    return module is not None and module.is_initialized() and bool(module.is_current_stream_capturing())
+
+
+@cache
+def _capturing_module() -> Any:
+    accelerator = torch.accelerator.current_accelerator()
+    module = accelerator and _module(accelerator)
+    return module if hasattr(module, "is_current_stream_capturing") else None
 
 
 def accelerators(tensors: Iterable[Tensor]) -> set[torch.device]:
@@ -116,61 +195,72 @@ def accelerators(tensors: Iterable[Tensor]) -> set[torch.device]:
 
 
 class Transfer:
-    """A small tensor on its way to the host. Reading it a step later waits for nothing."""
+    """A small tensor on its way to the host. Once it `has_arrived`, reading it waits for nothing."""
 
     def __init__(self, tensor: Tensor) -> None:
-        stream = None if tensor.is_cpu else getattr(_module(tensor.device), "current_stream", None)
-        self._tensor = tensor.to("cpu", non_blocking=True) if stream else tensor
-        self._copied = stream(tensor.device).record_event() if stream else None
         self.immediate = tensor.is_cpu
+        self._tensor = tensor.to("cpu", non_blocking=True)
+        self._copied = None if tensor.is_cpu else torch.accelerator.current_stream(tensor.device).record_event()
+
+    @property
+    def has_arrived(self) -> bool:
+        return self._copied is None or self._copied.query()
 
     def wait(self) -> Tensor:
-        if self._copied is not None:
+        if self._copied is not None and not self._copied.query():
             self._copied.synchronize()
-        self._tensor = self._tensor.cpu()
         return self._tensor
 
 
 class SideStream:
-    """Runs work that only reads beside the device's own stream, and times with events how long that had to wait."""
+    """Runs work that only reads beside the device's own stream, and times with events what that costs it."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._module = device, _module(device)
-        self._stream: Any = None if device.type == "cpu" else attempt(self._new_stream)
-        self._waits: list[tuple[Any, Any]] = []
+        self._device = device
+        self._stream = attempt(self._new_stream) if _row(device).has_side_streams else None
+        self._delays: deque[tuple[torch.Event, torch.Event]] = deque()
         self._held: object = None
 
-    def _new_stream(self) -> Any:
+    def _new_stream(self) -> torch.Stream:
         with foreign("a side stream"):
-            return self._module.Stream(self._device)
+            return torch.Stream(self._device)
 
     @contextmanager
-    def reading(self, tensors: object) -> Iterator[None]:
-        """`tensors` are kept alive until `join`, so that their memory is not reused meanwhile."""
+    def reading(self, tensors: object, beside: bool = True) -> Iterator[None]:
+        """`tensors` are kept alive until `join`. Unless `beside`, the work goes on the device's own stream."""
+        self.join()
         if self._stream is None:
             yield
-            return
-        self.join()
-        self._held = tensors
-        self._stream.wait_stream(self._module.current_stream(self._device))
-        with self._module.stream(self._stream):
-            yield
+        elif beside:
+            self._held = tensors
+            self._stream.wait_stream(torch.accelerator.current_stream(self._device))
+            with self._stream:
+                yield
+        else:
+            with self._timed():
+                yield
 
     def join(self) -> None:
         """Makes the device's stream, not the host, wait for the side stream."""
-        if self._held is not None:
-            main, events = self._module.current_stream(self._device), [self._module.Event(True) for _ in range(2)]
-            events[0].record(main)
-            main.wait_stream(self._stream)
-            events[1].record(main)
-            self._waits.append((events[0], events[1]))
+        if self._stream is not None and self._held is not None:
+            with self._timed():
+                torch.accelerator.current_stream(self._device).wait_stream(self._stream)
             self._held = None
 
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        main = torch.accelerator.current_stream(self._device)
+        start, end = (torch.Event(self._device, enable_timing=True) for _ in range(2))
+        start.record(main)
+        yield
+        end.record(main)
+        self._delays.append((start, end))
+
     def delay(self) -> float:
-        """The seconds that finished joins have cost the device since the last call."""
+        """The seconds that finished work has cost the device's own stream since the last call."""
         seconds = 0.0
-        while self._waits and self._waits[0][1].query():
-            start, end = self._waits.pop(0)
+        while self._delays and self._delays[0][1].query():
+            start, end = self._delays.popleft()
             seconds += start.elapsed_time(end) / 1000
         return seconds
 

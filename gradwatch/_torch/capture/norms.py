@@ -19,6 +19,7 @@ from gradwatch._torch import devices, private
 from gradwatch._torch.tensors import local_part
 
 _gradient = attrgetter("grad")
+_device = attrgetter("device")
 _format = attrgetter("device", "dtype")
 _is_present = partial(is_not, None)
 
@@ -44,6 +45,10 @@ class Norms:
     def __init__(self) -> None:
         self._clipped: tuple[dict[int, int], list[int], Tensor] | None = None
         self._streams: dict[torch.device, devices.SideStream] = {}
+        self._read_beside: tuple[list[Tensor], list[int]] | None = None
+        """The gradients that a side stream is reading, and their versions."""
+        self._is_overwritten = False
+        """An optimizer writes to its gradients, as SGD does for Nesterov momentum, so nothing may read beside it."""
         place = private.locate(private.TOTAL_NORM)
         self.close = patch(*place, self._on_total_norm) if place else lambda: None
 
@@ -59,7 +64,12 @@ class Norms:
         with patched(torch.linalg, "vector_norm", note):
             total = proceed(tensors, *args, **kwargs)
         # torch groups them by device and dtype, which would change their order.
-        if type(total) is Tensor and given and given[0].shape == (len(tensors),) and len(set(map(_format, tensors))) == 1:
+        if (
+            type(total) is Tensor
+            and given
+            and given[0].shape == (len(tensors),)
+            and len(set(map(_format, tensors))) == 1
+        ):
             self._clipped = dict(zip(map(id, tensors), count())), list(map(private.version_of, tensors)), given[0]
         return total
 
@@ -77,24 +87,31 @@ class Norms:
             return Reading(present, devices.Transfer(self._clipped[2]), order)
         device = gradients[0].device
         stream = self._streams.get(device) or self._streams.setdefault(device, devices.SideStream(device))
-        with torch.no_grad():
-            if scale:  # such an optimizer unscales in place, so this cannot run beside it
-                norms = _norms(gradients)
-                return Reading(present, devices.Transfer(norms / scale(torch.ones((), device=norms.device))))
-            with stream.reading(gradients):
-                return Reading(present, devices.Transfer(_norms(gradients)))
+        # An optimizer that is given scaled gradients unscales them in place. Another device's are not on this stream.
+        beside = not (scale or self._is_overwritten or gradients[0].is_cpu) and len(set(map(_device, gradients))) == 1
+        self._read_beside = (gradients, list(map(private.version_of, gradients))) if beside else None
+        with torch.no_grad(), stream.reading(gradients, beside):
+            norms = _norms(gradients)
+            norms = norms / scale(torch.ones((), device=norms.device)) if scale else norms
+            return Reading(present, devices.Transfer(norms))
 
     def _order_in_clipping(self, gradients: list[Tensor]) -> list[int] | None:
         """None unless these were all clipped, and clipping was the only write to them."""
         assert self._clipped is not None
         positions, versions, _ = self._clipped
         order: list[Any] = list(map(positions.get, map(id, gradients)))
-        if None in order or set(map(sub, map(private.version_of, gradients), map(versions.__getitem__, order))) - {0, 1}:
+        if None in order or set(map(sub, map(private.version_of, gradients), map(versions.__getitem__, order))) - {
+            0,
+            1,
+        }:
             return None
         return order
 
     def join(self) -> float:
         """Call it after the update. Returns the seconds for which earlier readings have held the device up."""
+        if self._read_beside:
+            (gradients, versions), self._read_beside = self._read_beside, None
+            self._is_overwritten = list(map(private.version_of, gradients)) != versions
         for stream in self._streams.values():
             stream.join()
         return math.fsum(stream.delay() for stream in self._streams.values())

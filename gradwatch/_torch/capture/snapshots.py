@@ -31,7 +31,10 @@ class Snapshot:
     @property
     def is_intact(self) -> bool:
         """False after a write that the recorder did not see, or once FSDP has freed the memory."""
-        return self.version is None or (self.version, self.address) == (private.version(self.tensor), address(self.tensor))
+        return self.version is None or (self.version, self.address) == (
+            private.version(self.tensor),
+            address(self.tensor),
+        )
 
     def separate(self) -> None:
         if self.version is not None and self.is_intact:
