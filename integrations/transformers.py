@@ -67,9 +67,9 @@ def _calling_trainer() -> Any:
 
 def _compute_loss(watch: TorchWatch, live: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     def compute(batch: Any) -> Any:
-        return live(model, dict(batch), *args, **kwargs)  # a copy, since it may pop the labels
+        return live(model, batch, *args, **kwargs)
 
-    return watch.micro_batch(compute, dict(inputs), lambda: live(model, inputs, *args, **kwargs))
+    return watch.micro_batch(compute, inputs)
 
 
 def _log_directory(args: Any) -> Any:

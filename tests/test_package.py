@@ -11,7 +11,7 @@ import pytest
 
 import gradwatch
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *(page for page in sorted(ROOT.glob("docs/*.md")) if page.name != "gluon.md")]
 
 
@@ -36,7 +36,7 @@ def test_the_readme_runs_from_a_built_wheel(tmp_path):
         [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", installed, source], check=True
     )
     assert (installed / "gradwatch/py.typed").exists() and (
-        installed / "gradwatch/pytorch/localise/repro.py.txt"
+        installed / "gradwatch/_torch/localize/repro.py.txt"
     ).exists()
     code = code_in(ROOT / "README.md") + "\nimport gradwatch.integrations as package; print(package.__file__)"
     environment = {**os.environ, "PYTHONPATH": str(installed)}

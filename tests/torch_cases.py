@@ -66,6 +66,12 @@ def around(*middle):
     return model, regression, (torch.randn(32, 8), torch.randn(32, 4))
 
 
+def left_padded_attention(x):
+    mask = torch.zeros(8, 8)
+    mask[:3] = torch.finfo(torch.float32).min
+    return F.scaled_dot_product_attention(*[x.view(2, 2, 8, 16)] * 3, attn_mask=mask).flatten(0, 2)
+
+
 def regression(model, batch):
     return F.mse_loss(model(batch[0]), batch[1])
 

@@ -20,7 +20,7 @@ class Schedule:
         self._started: float | None = None
         self._spent = {"check": 0.0, "sentinel": 0.0}
         self._earlier = {"training": 0.0, "own": 0.0}
-        self._timing = False
+        self._timing: str | None = None
         self._spent_at_last_check = self._last_cost = 0.0
         self._first_step = self._next_early_step = 0
         self._last_checked: int | None = None
@@ -84,11 +84,21 @@ class Schedule:
             return
         start = self._clock()
         try:
-            self._timing = True
+            self._timing = account
             yield
         finally:
-            self._timing = False
+            self._timing = None
             self._spent[account] += self._clock() - start
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Inside `timing`: the enclosed time is the training's own, such as a wait for its device."""
+        start = self._clock()
+        try:
+            yield
+        finally:
+            if self._timing:
+                self._spent[self._timing] -= self._clock() - start
 
     def charge(self, seconds: float, account: str = "check") -> None:
         """For work that is timed elsewhere."""

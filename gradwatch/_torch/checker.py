@@ -120,6 +120,7 @@ class Checker:
         result, request = Result(), self.request if recording.complete else replace(self.request, thorough=True)
         if not recording.complete and self._options.scope == "step":
             result.skipped.append(Skipped(_NO_MEMORY))
+        result.skipped += _idle_paths(recording, self._options) if recording.enclosing is None else []
         for eager in self._run_regions_eagerly(recording):
             result.add(self._runner.run(eager, self.request))
         if not recording.complete:
@@ -154,6 +155,16 @@ class Checker:
         result.uncovered |= dict.fromkeys(recording.behind(n for n in waiting if n.key in self.rotation.too_large), _TOO_LARGE)
         result.uncovered |= self._lasting_gaps
         result.covered = set(recording.parameters) if self._options.has_independent_path else set()
+
+
+def _idle_paths(recording: Recording, options: Options) -> list[Skipped]:
+    """Those that were asked for by name, and have nothing to compare."""
+    nodes, reasons = recording.nodes, {}
+    if all(device == devices.CPU for node in nodes for device in node.devices):
+        reasons["cpu"] = "training already runs there."
+    if not any(node.kind is Kind.REGION or (node.kernel and node.kernel.is_graph) for node in nodes):
+        reasons["eager"] = "nothing is compiled."
+    return [Skipped(reason, path) for path, reason in reasons.items() if path in options.named_paths]
 
 
 def _blamed(recording: Recording, result: Result) -> Collection[Hashable]:

@@ -34,12 +34,13 @@ from gradwatch._torch.distributed.exchange import Exchange, current_rank
 from gradwatch._torch.distributed.ranks import Message, Ranks
 from gradwatch._torch.localize import unrecorded
 from gradwatch._torch.model import Model
-from gradwatch._torch.replay.rerun import MicroBatch, loss_in
+from gradwatch._torch.replay.rerun import MicroBatch, loss_in, own_copy
 from gradwatch._torch.turns import Turns
 
 Value = TypeVar("Value")
 OpenMonitor = Callable[[int | None], Monitor]
 KEPT_MICRO_BATCHES = 16
+KEPT_LATE_STEPS = 4  # whose batches are held while the host runs ahead of the device
 LONGEST_WINDOW = 1024  # backward passes without an update
 MOST_UNRECORDED = 3
 
@@ -95,9 +96,15 @@ class TorchWatch(Watch):
         self._nans = self._unrecorded = 0
         self._ranks = None
         if monitor.rank is not None:
-            self._ranks = Ranks(monitor, Exchange.of_process_group(), self._resume, lambda: self._step)
+            weak = weakref.proxy(self)
+            self._ranks = Ranks(monitor, Exchange.of_process_group(), lambda step: weak._resume(step), lambda: weak._step)
+            self.on_close.callback(self._ranks.unpatch)
         self._steps = Steps(self, inner)
-        atexit.register(self._close_at_exit)
+        for undo in (self._steps.close, self._norms.close):
+            self.on_close.callback(undo)
+        self._release = weakref.finalize(self, _release, self.on_close, self._checks)
+        self._release.atexit = False
+        self._at_exit = atexit.register(partial(_close_at_exit, weakref.ref(self), monitor))
 
     def _say_what_is_missing(self, unsupported: str | None) -> bool:
         missing = private.missing_features()
@@ -122,11 +129,17 @@ class TorchWatch(Watch):
                 with private.without_function_modes():
                     self._buffers.save()
         if self._is_due:
+            self._wait_for_devices()
             with self._monitor.guard("preparing a check", "check"):
                 self._steps.move_inside_other_hooks()
                 held = {id(each): parameters_of(each) for each in self._steps.adopted}
                 named = {key: dict(zip(self.model.names_of(own), own, strict=True)) for key, own in held.items()}
                 self._checks.begin(step, named, self._turns.since_backward)
+
+    def _wait_for_devices(self) -> None:
+        """Outside any guard, since the work that they finish is the training's."""
+        for device in self._generators:
+            devices.wait(device)
 
     def end(self) -> None:
         if self._checks.is_recording:
@@ -158,7 +171,7 @@ class TorchWatch(Watch):
             return live() if live else compute(batch)
         options = self._monitor.options
         self.begin(self._step, batch)
-        part = MicroBatch(compute, batch, options.reference and partial(options.reference, self._module))
+        part = MicroBatch(compute, own_copy(batch), options.reference and partial(options.reference, self._module))
         with self._monitor.guard("noting a micro-batch"):
             part.random_states = {device: devices.generator(device).get_state() for device in self._generators}
             if options.rerun_spikes and self._local_norms is None:
@@ -274,12 +287,14 @@ class TorchWatch(Watch):
         if sentinel is None or len(listed) != len(sentinel.parameters) or (self._is_due and _differ(listed, sentinel.parameters)):
             sentinel = self._sentinels[optimizer] = Sentinel(self.model, listed)
         reading = self._norms.read(listed, scaler.scale if scaled and scaler else None)
-        sentinel.unread.append(Observation(step, reading, scaler, self._parts))
-        # Ranks must all read at the same step, so they cannot go by what their own device has finished.
+        unread, seen = sentinel.unread, []
+        unread.append(Observation(step, reading, scaler, self._parts if len(unread) < KEPT_LATE_STEPS else ()))
         at_once = self._is_due or self._waits or reading.transfer.immediate
-        seen = []
-        while len(sentinel.unread) > (0 if at_once else 1):
-            seen.append(each := sentinel.read(is_current=len(sentinel.unread) == 1))
+        # Ranks must all read at the same step, so they cannot go by what their own device has finished.
+        while len(unread) > (0 if at_once else 1) and (at_once or self._ranks or unread[0].reading.transfer.has_arrived):
+            with self._monitor.schedule.waiting():
+                unread[0].reading.transfer.wait()
+            seen.append(each := sentinel.read(is_current=len(unread) == 1))
             self._monitor.record_norm(each.step, each.norm, len(each.spoiled), each.overflow)
         return seen
 
@@ -337,9 +352,11 @@ class TorchWatch(Watch):
         return outcomes
 
     def _keep(self, step: int, result: Result) -> None:
-        """It is acted on at the next update."""
+        """What calls for an action waits for the next update."""
         if result.verdicts or result.notices or result.skipped:
-            self._late.append(self._monitor.conclude(step, result))
+            outcome = self._monitor.conclude(step, result)
+            waits = self._monitor.rank or outcome.alerts or any(notice.is_suspicion for notice in outcome.notices)
+            self._late.append(outcome) if waits else self._monitor.settle([outcome])
 
     def after_update(self, optimizer: Any, evaluations: int) -> None:
         if not self._is_updating:
@@ -353,18 +370,10 @@ class TorchWatch(Watch):
         if self._counts_steps and self._turns.is_complete:
             self.begin(self._step + 1)
 
-    def _close_at_exit(self) -> None:
-        """For a watch that was never closed: its pending checks still finish."""
-        try:
-            self.finish(failed=hasattr(sys, "last_value"))
-        except GradientError as error:
-            print(error, file=sys.stderr)
-
     def _detach(self) -> None:
-        atexit.unregister(self._close_at_exit)
+        atexit.unregister(self._at_exit)
+        self._release.detach()
         self.on_close.close()
-        self._steps.close()
-        self._norms.close()
         if self._local_norms:
             self._local_norms.remove()
         self.end()
@@ -372,6 +381,9 @@ class TorchWatch(Watch):
         if self._turns.passes > max(1, 2 * self._turns.most_passes) or (self._turns.passes and not self._sentinels):
             None if self._failed else self._say_that_nothing_steps()
         with self._monitor.guard("finishing the last checks", "check"):
+            if any(sentinel.unread for sentinel in self._sentinels.values()):
+                with self._monitor.schedule.waiting():
+                    self._wait_for_devices()
             for sentinel in self._sentinels.values():
                 while sentinel.unread:
                     seen, result = sentinel.read(is_current=False), Result()
@@ -384,6 +396,19 @@ class TorchWatch(Watch):
                 outcomes = self._ranks.close(outcomes, self._failed)
         self._parts.clear()
         self._monitor.settle(outcomes)
+
+
+def _release(hooks: ExitStack, checks: StepChecks) -> None:
+    hooks.close()
+    checks.end()
+
+
+def _close_at_exit(reference: "weakref.ref[TorchWatch]", monitor: Monitor) -> None:
+    """For a watch that was never closed: its pending checks still finish."""
+    try:
+        watch.finish(failed=hasattr(sys, "last_value")) if (watch := reference()) else monitor.close()
+    except GradientError as error:
+        print(error, file=sys.stderr)
 
 
 def _differ(one: list[Tensor], other: list[Tensor]) -> bool:

@@ -16,7 +16,7 @@ from gradwatch._torch.capture.window import Window
 from gradwatch._torch.checker import Checker, settled
 from gradwatch._torch.checks import BEFORE_UPDATE
 from gradwatch._torch.model import Model
-from gradwatch._torch.replay.rerun import MicroBatch, loss_in
+from gradwatch._torch.replay.rerun import MicroBatch, loss_in, own_copy
 from gradwatch._torch.replay.sandbox import Sandbox
 
 MOST_TURNS = 1000  # of a rotation of operators
@@ -63,7 +63,7 @@ def check_once(model: Model, part: MicroBatch, options: Options) -> tuple[Result
 def _run(model: Model, part: MicroBatch, recorder: Recorder) -> None:
     """An error in here is the user's to see."""
     with Sandbox(model, is_replay=False).entered(recorder):
-        loss = loss_in(part.compute(part.batch))
+        loss = loss_in(part.compute(own_copy(part.batch)))
         if loss is None:
             raise ValueError("loss_fn must return a loss that depends on the parameters, or a tuple starting so")
         with devices.NO_AUTOCAST.entered():

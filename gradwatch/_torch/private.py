@@ -203,7 +203,17 @@ def function_of_script(script: Any) -> tuple[Callable[..., Any], list[Tensor], s
     """A pure function of a scripted call's arguments and its module's tensors; those tensors; its operators."""
     graph, tensors = script.inlined_graph.copy(), []
     if isinstance(script, torch._C.ScriptMethod):
-        graph, tensors = torch._C._jit_pass_lower_graph(graph, script.owner)
+        values = {next(graph.inputs()).unique(): script.owner}
+        for node in graph.findAllNodes("prim::GetAttr"):
+            value = values[node.output().unique()] = values[node.input().unique()].getattr(node.s("name"))
+            if isinstance(value, Tensor):
+                tensors.append(value)
+                node.output().replaceAllUsesWith(graph.addInput().setType(node.output().type()))
+            elif not isinstance(value, torch._C.ScriptModule):
+                (constant := graph.insertConstant(value)).node().moveBefore(node)
+                node.output().replaceAllUsesWith(constant)
+        torch._C._jit_pass_dce(graph)
+        graph.eraseInput(0)
     operators = {word.partition("(")[0][6:] for word in str(graph).split() if word.startswith("aten::")}
     return torch._C._create_function_from_graph("script", graph), list(tensors), operators
 

@@ -24,8 +24,8 @@ Edge = tuple["Node", int]
 """One output of a node."""
 Gradients = dict[int, Tensor]
 """By the position of an input or an output."""
-Fingerprints = dict[Hashable, list[tuple[Tensor, Tensor]]]
-"""By call site: a sample of each call's first input, and of its output."""
+Fingerprints = dict[tuple[str, torch.Size], list[tuple[Tensor, Tensor, Site]]]
+"""By operator and shape: a sample of each call's first input, and of its output."""
 
 
 class Kind(enum.Enum):

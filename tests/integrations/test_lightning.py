@@ -141,6 +141,12 @@ SETUPS = {
 }
 
 
+def expected_codes(options):
+    if options.get("module") is Adversarial and "plugins" in options:
+        return {"clipping"}  # with manual optimization, Lightning's clip_gradients does not unscale
+    return {"lost_update"} if options.get("precision") == "bf16-true" else {"unchecked"} if options.get("module") is Closure else set()
+
+
 def own_curves(directory):
     return {tag: points for tag, points in logs.scalars(directory).items() if not tag.startswith("gradwatch/")}
 
@@ -150,7 +156,7 @@ def test_training_is_checked_and_unchanged(tmp_path, options):
     callback = GradWatchCallback(every_n_steps=2)
     assert_same_state(fit(tmp_path / "bare", **options), fit(tmp_path / "watched", callback, **options))
     assert own_curves(tmp_path / "bare") == own_curves(tmp_path / "watched") != {}
-    assert not callback.alerts and not [notice for notice in callback.notices if "precision loss" not in notice]
+    assert not callback.alerts and {notice.code for notice in callback.notices} - {"precision_loss"} == expected_codes(options)
     coverage = logs.scalars(tmp_path / "watched" / "lightning_logs" / "version_0" / "gradwatch")["gradwatch/coverage"]
     assert coverage == dict.fromkeys([0, 2] if "accumulate_grad_batches" in options else [0, 2, 4, 6], 1)
 
@@ -295,13 +301,14 @@ def test_alert_history_travels_in_a_checkpoint_that_needs_no_gradwatch(tmp_path)
 def test_operator_scope(tmp_path, name):
     callback, options = GradWatchCallback(every_n_steps=4, scope="operators"), {"faults": {4: -1}, **SETUPS[name]}
     assert_same_state(fit(tmp_path, **options), fit(tmp_path, callback, **options))
-    assert found(callback.alerts) == in_stem(4, "sign_flip") and not callback.notices
+    assert found(callback.alerts) == in_stem(4, "sign_flip")
+    assert {notice.code for notice in callback.notices} <= expected_codes(options)
 
 
 def test_scalars_reach_the_other_loggers(tmp_path):
     fit(tmp_path, GradWatchCallback(every_n_steps=3), logger=CSVLogger(tmp_path))
     with next(tmp_path.rglob("metrics.csv")).open() as file:
-        steps = [row["step"] for row in csv.DictReader(file) if row["gradwatch/excess/float64"]]
+        steps = [row["step"] for row in csv.DictReader(file) if row["gradwatch/excess/update"]]
     assert steps == ["0", "3", "6"]
 
 

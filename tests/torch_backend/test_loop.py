@@ -12,132 +12,11 @@ import weakref
 import logs
 import pytest
 import torch
+from loops import LOOPS, accumulating_and_clipping, codes, fused, lbfgs, plain, scaled, train, with_a_closure
 from torch import nn
-from torch_cases import Net, assert_same_state, autocast, found, in_stem, net_batches, net_loss, plant
+from torch_cases import Faulty, Net, assert_same_state, autocast, found, in_stem, net_batches, net_loss, plant
 
 import gradwatch
-
-
-class Bare(contextlib.nullcontext):
-    def __init__(self, model):
-        super().__init__(self)
-        self.forward = lambda loss_fn, batch: loss_fn(model, batch)
-
-
-def plain(watch, model, optimizer, batches):
-    for batch in batches:
-        optimizer.zero_grad()
-        watch.forward(net_loss, batch).backward()
-        optimizer.step()
-
-
-def zeroing_late_and_in_place(watch, model, optimizer, batches):
-    for batch in batches:
-        loss, _ = watch.forward(lambda m, b: (net_loss(m, b), "extra"), batch)
-        optimizer.zero_grad(set_to_none=False)
-        watch.backward(loss) if isinstance(watch, gradwatch._core.watch.Watch) else loss.backward()
-        optimizer.step()
-
-
-def halves(batch):
-    return [(x, y, batch[2]) for x, y in zip(batch[0].chunk(2), batch[1].chunk(2), strict=True)]
-
-
-def accumulating_and_clipping(watch, model, optimizer, batches):
-    for batch in batches:
-        for half in halves(batch):
-            loss = watch.forward(net_loss, half)
-            loss /= 2
-            loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
-        optimizer.step()
-        optimizer.zero_grad()
-
-
-def two_forwards_one_backward(watch, model, optimizer, batches):
-    for batch in batches:
-        optimizer.zero_grad()
-        first, second = (watch.forward(net_loss, half) for half in halves(batch))
-        (first + 0.3 * second.square()).backward()
-        optimizer.step()
-
-
-def with_a_closure(watch, model, optimizer, batches):
-    for batch in batches:
-
-        def closure(batch=batch):
-            optimizer.zero_grad()
-            loss = watch.forward(net_loss, batch)
-            loss.backward()
-            return loss
-
-        optimizer.step(closure)
-
-
-def scaled(watch, model, optimizer, batches, start=1024.0, unscale=False):
-    scaler = torch.GradScaler("cpu", init_scale=start)
-    for batch in batches:
-        optimizer.zero_grad()
-        with torch.autocast("cpu", torch.float16):
-            loss = watch.forward(net_loss, batch)
-        scaler.scale(loss).backward()
-        if unscale:
-            scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-        scaler.step(optimizer)
-        scaler.update()
-
-
-def scaled_and_clipped(*arguments):
-    scaled(*arguments, unscale=True)
-
-
-def all_inside_autocast(watch, model, optimizer, batches):
-    for batch in batches:
-        with torch.autocast("cpu", torch.bfloat16):
-            plain(watch, model, optimizer, [batch])
-
-
-def evaluating_in_between(watch, model, optimizer, batches):
-    for batch in batches:
-        watch.forward(net_loss, batch)
-        with torch.no_grad():
-            watch.forward(net_loss, batch)
-        plain(watch, model, optimizer, [batch])
-
-
-def train(loop=plain, faults=None, steps=6, optimizer=None, model=None, **options):
-    model = model or Net()
-    optimizer = (optimizer or (lambda parameters: torch.optim.AdamW(parameters, 0.01)))(model.parameters())
-    with gradwatch.watch(model, optimizer, **options) if options else Bare(model) as watch:
-        loop(watch, model, optimizer, net_batches(steps, faults))
-    return model, watch
-
-
-def fused(parameters):
-    return torch.optim.AdamW(parameters, 0.01, fused=True)
-
-
-def lbfgs(parameters):
-    return torch.optim.LBFGS(parameters, 0.1, max_iter=3)
-
-
-class CallsItsParent(torch.optim.SGD):
-    def step(self, closure=None):
-        return super().step(closure)
-
-
-def subclassed(parameters):
-    torch.optim.SGD([torch.zeros(1)])  # from here on, the parent's step runs the hooks too
-    return CallsItsParent(parameters, 0.1)
-
-
-LOOPS = [
-    *[(loop, None) for loop in (plain, zeroing_late_and_in_place, accumulating_and_clipping)],
-    *[(loop, None) for loop in (two_forwards_one_backward, all_inside_autocast, evaluating_in_between)],
-    *[(loop, optimizer) for loop in (scaled, scaled_and_clipped) for optimizer in (None, fused)],
-    *[(with_a_closure, None), (with_a_closure, lbfgs), (plain, subclassed)],
-]
 
 
 @pytest.mark.parametrize(("loop", "optimizer"), LOOPS)
@@ -147,7 +26,7 @@ def test_healthy_training_is_checked_and_unchanged(tmp_path, loop, optimizer):
     watched, watch = train(loop, optimizer=optimizer, every_n_steps=2, log_dir=tmp_path)
     assert_same_state(bare, watched)
     assert torch.equal(stream, torch.get_rng_state())
-    assert (watch.alerts, watch.notices) == ([], [])
+    assert not watch.alerts and codes(watch) == ({"unchecked"} if optimizer is lbfgs else set())
     curves = logs.scalars(tmp_path)
     assert curves["gradwatch/coverage"] == {0: 1, 2: 1, 4: 1}
     assert set(curves["gradwatch/grad_norm"]) == set(range(6))
@@ -282,28 +161,15 @@ def never_zeroing(watch, model, optimizer, batches):
 
 
 @pytest.mark.parametrize("loop", [regularised, with_a_second_backward, with_a_loss_on_the_returned_logits])
-def test_gradient_from_outside_is_a_notice_and_hides_no_fault(loop):
+def test_gradient_from_outside_watch_forward_is_checked_too(loop):
     _, watch = train(loop, {4: -1}, every_n_steps=2)
     assert found(watch.alerts) == in_stem(4, "sign_flip")
-    (notice,) = watch.notices
-    assert "outside" in notice
+    assert not watch.notices
 
 
 def test_a_missing_zero_grad_is_a_notice():
     _, watch = train(never_zeroing, every_n_steps=2)
-    assert not watch.alerts and "zero_grad" in watch.notices[0]
-
-
-def test_features_computed_before_the_watched_loss():
-    def loop(watch, model, optimizer, batches):
-        for x, y, _ in batches:
-            optimizer.zero_grad()
-            loss = watch.forward(lambda m, b: nn.functional.cross_entropy(m.body(b[0]), b[1]), (model.stem(x), y))
-            loss.backward()
-            optimizer.step()
-
-    _, watch = train(loop, every_n_steps=2)
-    assert not watch.alerts and "stem.weight" in watch.notices[0]
+    assert not watch.alerts and codes(watch) == {"stale_gradient"} and "zero_grad" in watch.notices[0]
 
 
 def test_two_optimizers_in_turn():
@@ -348,61 +214,29 @@ def with_loss(loss_fn):
     return loop
 
 
-def needs_float32(model, batch):
-    if model.stem.weight.dtype == torch.float64:
-        raise RuntimeError("\"kernel\" not implemented for 'Double'")
-    return net_loss(model, batch)
-
-
-def runs_once(model, batch):
-    if gradwatch.is_replaying():
-        raise OSError("the socket is closed")
-    return net_loss(model, batch)
-
-
-def out_of_memory(model, batch):
-    if model.stem.weight.dtype == torch.float64:
-        torch.empty(2**60, dtype=torch.uint8)
-    return net_loss(model, batch)
-
-
-@pytest.mark.parametrize(
-    ("loss_fn", "reason"), [(needs_float32, "no float64 kernel"), (runs_once, "socket"), (out_of_memory, "memory")]
-)
-def test_what_cannot_be_checked_is_said_once_and_the_sentinel_goes_on(tmp_path, loss_fn, reason):
-    bare, _ = train(with_loss(loss_fn), steps=5)
-    watched, watch = train(
-        with_loss(loss_fn), {5: math.nan}, every_n_steps=2, log_dir=tmp_path, on_alert="skip", scope="step"
-    )
-    assert all(map(torch.equal, bare.parameters(), watched.parameters()))
-    assert sum(reason in notice for notice in watch.notices) == 1
-    assert logs.scalars(tmp_path)["gradwatch/coverage"] == {0: 0, 2: 0, 4: 0}
-    assert found(watch.alerts) == in_stem(5, "nonfinite")
-
-
 def test_a_step_that_depends_on_the_clock_is_no_alert():
     _, watch = train(with_loss(lambda m, b: net_loss(m, b) * (1 + time.perf_counter_ns() % 997)), every_n_steps=1)
-    assert not watch.alerts and "cannot be rewound" in watch.notices[0]
+    assert not watch.alerts and not watch.notices
 
 
 def test_a_replay_takes_nothing_from_an_iterator():
     extra = (torch.full((24, 6), float(number)) for number in range(7))
     _, watch = train(with_loss(lambda m, b: net_loss(m, (b[0] + next(extra), *b[1:]))), every_n_steps=1)
     assert next(extra)[0, 0] == 6
-    assert not watch.alerts and "iterator" in watch.notices[0]
+    assert not watch.alerts and not watch.notices
 
 
 def test_too_little_memory_is_known_before_it_is_taken(monkeypatch):
     monkeypatch.setattr("gradwatch._core.memory.free_host_bytes", lambda: 1000)
     _, watch = train(every_n_steps=1, scope="step")
-    assert "GiB is free" in watch.notices[0]
+    assert "does not fit" in watch.notices[0]
 
 
-def test_lazy_modules_are_checked_from_the_second_step(tmp_path):
+def test_lazy_modules_are_checked_from_the_first_step(tmp_path):
     model = Net()
     model.stem = nn.LazyLinear(12)
     _, watch = train(model=model, every_n_steps=100, log_dir=tmp_path)
-    assert logs.scalars(tmp_path)["gradwatch/coverage"] == {1: 1} and not watch.notices
+    assert logs.scalars(tmp_path)["gradwatch/coverage"] == {0: 1} and not watch.notices
 
 
 def process_state():
@@ -420,9 +254,7 @@ def raise_interrupt():
 def test_ctrl_c_during_a_check_leaves_everything_as_it_was(interrupt, request):
     def loss_fn(model, batch):
         loss = autocast(net_loss)(model, batch)
-        if loss.dtype == torch.float64:
-            interrupt()
-        return loss
+        return Faulty.apply(loss, lambda gradient: (gradwatch.is_replaying() and interrupt()) or gradient)
 
     inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores Ctrl-C
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))

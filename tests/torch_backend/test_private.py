@@ -1,92 +1,90 @@
 """What gradwatch assumes of torch's private APIs. A failure here points at the one place to adapt."""
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from gradwatch.pytorch import graph, private
+from gradwatch._core.patch import patched
+from gradwatch._torch import private
 
 
-def listening(seen):
+def listening(symbol, seen):
     def listener(proceed, *args, **kwargs):
         seen.append((args, kwargs))
         return proceed(*args, **kwargs)
 
-    return listener
+    return patched(*private.locate(symbol), listener)
 
 
-def test_the_engine_tap_sees_every_backward_pass_and_leaves_no_trace():
-    x, seen, original = torch.ones(2, requires_grad=True), [], torch.autograd._engine_run_backward
-    with private.engine.heard_by(listening(seen)):
+def test_this_torch_has_every_symbol():
+    assert private.missing_features() == {}
+
+
+def test_the_engine_shows_every_backward_pass():
+    x, seen = torch.ones(2, requires_grad=True), []
+    with listening(private.ENGINE, seen):
         x.sum().backward(inputs=[x])
         torch.autograd.grad(x.sum(), x, create_graph=True)
-    assert [(args[3], len(args[4]), kwargs["accumulate_grad"]) for args, kwargs in seen] == [
-        (False, 1, True),
-        (True, 1, False),
-    ]
-    assert torch.autograd._engine_run_backward is original
+    assert [(args[3], len(args[4]), kwargs["accumulate_grad"]) for args, kwargs in seen] == [(False, 1, True), (True, 1, False)]
 
 
-def test_clipping_shows_its_norm_and_writes_once():
+def test_a_function_is_seen_though_its_apply_was_bound_earlier():
+    class Noting(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: phases.append(private.in_backward()) or x.clone())
+        backward = staticmethod(lambda ctx, gradient: phases.append(private.in_backward()) or gradient)
+
+    bound, seen, phases = Noting.apply, [], []
+    with listening(private.FUNCTION_APPLY, seen):
+        bound(torch.ones((), requires_grad=True)).backward()
+    assert seen[0][0][0] is Noting and phases == [False, True]
+
+
+def test_clipping_shows_its_tensors_and_writes_once():
     layer, seen = nn.Linear(2, 1, bias=False), []
     layer.weight.grad = torch.ones(1, 2)
-    with private.total_norms.heard_by(listening(seen)):
+    with listening(private.TOTAL_NORM, seen):
         nn.utils.clip_grad_norm_(layer.parameters(), 0.1)
-    assert seen[0][0][0][0] is layer.weight.grad and seen[0][0][1] == 2 and private.version_of(layer.weight.grad) <= 1
+    assert seen[0][0][0][0] is layer.weight.grad and seen[0][0][1] == 2 and private.version(layer.weight.grad) <= 1
 
 
-def test_compiled_code_announces_itself():
-    layer, seen = nn.Linear(2, 2), []
-    compiled = torch.compile(layer, backend="aot_eager")
-    with private.compiled_entries.heard_by(listening(seen)):
-        result = compiled(torch.ones(2))
-    assert seen[0][0][0] is not None and private.is_compiled_node(result.grad_fn)
-    assert (private.compiled_attribute(compiled), private.compiled_attribute(layer)) == ("forward", None)
-    layer.compile()
-    assert private.compiled_attribute(layer) == "_compiled_call_impl"
+def test_a_compiled_graph_runs_through_one_function():
+    result = torch.compile(nn.Linear(2, 2), backend="aot_eager")(torch.ones(2))
+    assert result.grad_fn.name().startswith(private.COMPILED_GRAPH)
 
 
-def test_phases_can_be_told_apart():
-    phases = []
-
-    def note():
-        phases.append((private.in_function_forward(), private.in_backward(), private.in_transform()))
-
-    class Noting(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return note() or x.clone()
-
-        @staticmethod
-        def backward(ctx, gradient):
-            return note() or gradient
-
-    bound, classes = Noting.apply, []
-    with torch.no_grad():
-        note()
-    with private.functions_tapped(lambda cls, proceed, args, kwargs: classes.append(cls) or proceed(*args)):
-        bound(torch.ones((), requires_grad=True)).backward()
-    torch.vmap(lambda x: note() or x)(torch.ones(1))
-    assert phases == [(False, False, False), (True, False, False), (False, True, False), (False, False, True)]
-    assert classes == [Noting]
+def test_a_tensors_identity_is_not_that_of_a_later_one():
+    tensor = torch.ones(2)
+    identity = private.identity_of(tensor)
+    assert identity == private.identity_of(tensor) != private.identity_of(tensor.add_(1))
+    del tensor
+    assert all(private.identity_of(torch.ones(2)) != identity for _ in range(20))
 
 
-def test_both_kinds_of_checkpointing_are_recognised():
-    x, inside = torch.ones(2, requires_grad=True), []
-    checkpoint(lambda x: inside.append(private.saves_through_hooks()) or x.sin(), x, use_reentrant=False)
-    assert inside == [True] and not private.saves_through_hooks()
-    assert private.is_checkpoint_node(checkpoint(torch.sin, x, use_reentrant=True).grad_fn)
+def test_checkpointing_and_transforms_are_recognised():
+    x, seen = torch.ones(2, requires_grad=True), []
+    checkpoint(lambda x: seen.append(private.saved_tensor_hook()) or x.sin(), x, use_reentrant=False)
+    torch.vmap(lambda x: seen.append(private.is_tracing() and private.is_transformed(x)) or x)(x)
+    assert "checkpoint" in seen[0] and seen[1] and not private.saved_tensor_hook() and not private.is_tracing()
 
 
-def test_nodes_are_numbered_in_order_and_hooks_are_visible():
-    x = torch.ones(2, requires_grad=True).sin()
-    first, table = private.next_sequence_number(), private.hook_table(x)
-    x.register_hook(print)
-    assert private.sequence_number(x.grad_fn) < first <= private.sequence_number(graph.node_of(x.cos()))
-    assert list(table.values()) == private.gradient_hooks(x) == [print]
+@pytest.mark.filterwarnings("ignore")
+def test_a_scripted_module_becomes_a_function_of_its_tensors():
+    module, x = torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.Dropout(0.0))), torch.ones(2)
+    function, tensors, names = private.function_of_script(module.forward)
+    assert torch.equal(function(x, *tensors), module(x)) and len(tensors) == 2 and {"linear", "dropout"} <= names
 
 
-def test_vendor_kernels_go_off_and_come_back():
-    with private.vendor_kernels_off():
-        assert not (torch.backends.mkldnn.enabled or torch.backends.cudnn.enabled)
-    assert torch.backends.mkldnn.enabled and torch.backends.cudnn.enabled
+def test_an_operators_schema_says_what_it_writes():
+    assert private.written_arguments(torch.ops.aten.add_.Tensor) == [(0, "self")]
+    assert private.qualified_name(torch.ops.aten.add.Tensor) == "aten::add"
+
+
+def test_step_hooks_run_in_the_order_of_their_tables():
+    optimizer, calls = torch.optim.SGD([torch.ones(1)]), []
+    for name in "ab":
+        optimizer.register_step_pre_hook(lambda *_, name=name: calls.append(name))
+    table = private.step_hook_tables(optimizer)[0]
+    table.move_to_end(next(iter(table)))
+    optimizer.step()
+    assert calls == ["b", "a"]

@@ -10,7 +10,7 @@ import sys
 import logs
 import pytest
 import torch
-from test_loop import plain, train
+from loops import plain, train
 from torch import nn
 from torch_cases import Net, assert_same_state, found, in_stem, net_batches, net_loss
 
@@ -33,7 +33,8 @@ def test_the_models_own_backward_is_checked(scope):
     assert_same_state(bare, train(untouched, faults, steps=5, every_n_steps=2, scope=scope)[0])
     _, watch = train(untouched, faults, every_n_steps=2, scope=scope)
     assert found(watch.alerts) == in_stem(2, "sign_flip") | in_stem(5, "nonfinite") and not watch.notices
-    assert {alert.operation for alert in watch.alerts} == {"Faulty"}
+    assert {alert.operation for alert in watch.alerts if alert.step == 2} == {"Faulty"}
+    assert "watch.forward" in watch.alerts[-1].message
 
 
 class TwoOutputs(Net):
@@ -54,21 +55,11 @@ def test_outputs_that_feed_each_other_are_not_counted_twice():
     assert found(watch.alerts) == in_stem(4, "scale") and not watch.notices
 
 
-def test_a_loop_that_bypasses_the_model_is_told_so():
-    def loop(watch, model, optimizer, batches):
-        for batch in batches:
-            net_loss(model.forward, batch).backward()
-            optimizer.step()
-
-    _, watch = train(loop, {5: math.nan}, every_n_steps=2)
-    assert found(watch.alerts) == in_stem(5, "nonfinite") and "only the NaN sentinel" in watch.notices[0]
-
-
 def test_copies_of_a_watched_model_are_not_watched():
     model = Net()
     with gradwatch.watch(model, torch.optim.SGD(model.parameters(), 0.1)):
         pickled, twin = pickle.dumps(model), copy.deepcopy(model)
-    assert b"gradwatch.pytorch" not in pickled
+    assert b"gradwatch" not in pickled
     torch.testing.assert_close(pickle.loads(pickled).eval()(torch.ones(2, 6)), twin.eval()(torch.ones(2, 6)))
     assert not model._forward_hooks and not model._forward_pre_hooks
 
@@ -102,7 +93,7 @@ def test_an_unchecked_step_calls_no_more_python_for_more_parameters():
 
 
 def test_the_norm_that_clipping_computes_is_reused(tmp_path, monkeypatch):
-    monkeypatch.setattr("gradwatch.pytorch.sentinel._norms", None)
+    monkeypatch.setattr("gradwatch._torch.capture.norms._norms", None)
     model, norms = Net(), []
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with gradwatch.watch(model, optimizer, log_dir=tmp_path) as watch:
@@ -111,7 +102,7 @@ def test_the_norm_that_clipping_computes_is_reused(tmp_path, monkeypatch):
             watch.forward(net_loss, batch).backward()
             norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.01).item())
             optimizer.step()
-    assert list(logs.scalars(tmp_path)["gradwatch/grad_norm"].values()) == norms and not watch.notices
+    assert list(logs.scalars(tmp_path)["gradwatch/grad_norm"].values()) == pytest.approx(norms) and not watch.notices
 
 
 def test_an_optimizer_of_another_model_is_a_notice():

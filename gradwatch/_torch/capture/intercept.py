@@ -67,7 +67,7 @@ class Listener(TorchFunctionMode):
                 return func(*args, **kwargs or {})
             finally:
                 _thread.callers.remove(self)
-        if operator.unfolds and types == () and (unfolded := _unfolded(func)):
+        if operator.unfolds and set(types) <= {torch.Tensor, torch.nn.Parameter} and (unfolded := _unfolded(func)):
             with self.listening():
                 return unfolded(*args, **kwargs or {})
         return self.on_operator(operator, func, args, kwargs or {})

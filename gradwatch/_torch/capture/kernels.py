@@ -73,7 +73,7 @@ class KernelCall:
 
     def finish(self, result: Any) -> None:
         nodes, node, kernel, outputs = self._nodes, self.node, self.kernel, tensors_in(result)
-        if self._body_inputs is not None and nodes.body is not None and kernel.plain:
+        if self._body_inputs is not None and nodes.body is not None and kernel.plain and all(map(is_ordinary, outputs)):
             edges = [self._body_edge(output) for output in outputs]
             node.body = Body(nodes.body, self._body_inputs, edges)
             node.unit = max([node.unit, *(each.unit for each in nodes.body)])
@@ -113,8 +113,8 @@ def add_fingerprints(table: Fingerprints, nodes: Nodes, operator: Operator, tens
     if first is None or output is None or operator.allocates or operator.moves or operator.name in ("detach", "data"):
         return
     if is_ordinary(first) and is_ordinary(output) and output.layout == first.layout == torch.strided:
-        key = operator.name, nodes.site(), tuple(output.shape)
-        table.setdefault(key, []).append((fingerprint(first), fingerprint(output)))
+        entry = fingerprint(first), fingerprint(output), nodes.site()
+        table.setdefault((operator.name, output.shape), []).append(entry)
 
 
 def kernel_node(nodes: Nodes, name: str, **naming: Any) -> Node:

@@ -114,6 +114,7 @@ class Nodes:
         if not self.complete and self._sampler:
             wanted = [index for index, source in enumerate(node.sources) if source]
             call = Call(node, values_of(node.inputs or ()), values_of(node.outputs), {}, {}, wanted, node.draws, node.body)
+            call.addresses = tuple(each.address for each in (*(node.inputs or ()), *node.outputs) if each)
             node.pieces = self._sampler.cut(call)
             node.inputs, node.outputs, node.draws = None, [], None
 

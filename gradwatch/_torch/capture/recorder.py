@@ -150,7 +150,7 @@ class Recorder(Listener):
             node = nodes.new(Kind.OPERATOR, operator)
             started = nodes.start(node, function, (args, kwargs), tensors, next(iter(written), None))
         if written:
-            nodes.snapshots.before_write(written, announced=records or self._kernel is not None)
+            nodes.snapshots.before_write(written, announced=written[0].requires_grad or self._kernel is not None)
             self.casts.note_writes(written)
         elif operator.communicates or (operator.exposes_memory and operator.name in ("data_ptr", "numpy", "array")):
             nodes.snapshots.before_write(tensors)
@@ -163,7 +163,7 @@ class Recorder(Listener):
     def _after(self, operator: Operator, pending: _Pending, result: Any) -> None:
         if self._kernel:
             self._kernel.saw(operator, pending.tensors, result)
-        elif self._pass and self._pass.inside:
+        elif self._pass and self._pass.inside and torch.is_grad_enabled():
             table = self._pass.live(self._pass.inside).recomputed
             add_fingerprints(table, self.nodes, operator, pending.tensors, result)
         if pending.started and (self.nodes.body is not None) == (self._kernel is not None):

@@ -53,10 +53,13 @@ def innermost(optimizer: Any, outer: tuple[object, ...] = ()) -> list[Optimizer]
 
 
 class Steps:
-    """Any optimizer that holds some of the model's parameters is adopted as it first steps."""
+    """Any optimizer that holds some of the model's parameters is adopted as it first steps.
+
+    Only the optimizers keep the observer alive, so a watch that is never closed goes with its model.
+    """
 
     def __init__(self, observer: Observer, optimizers: Iterable[Optimizer]) -> None:
-        self._observer, self._undo = observer, ExitStack()
+        self._observer, self._owner, self._undo = weakref.proxy(observer), weakref.ref(observer), ExitStack()
         self.adopted: weakref.WeakKeyDictionary[Optimizer, _Hooks] = weakref.WeakKeyDictionary()
         self._seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.thread = threading.get_ident()
@@ -75,8 +78,9 @@ class Steps:
 
     def adopt(self, optimizer: Optimizer) -> None:
         self._seen.add(optimizer)
-        if optimizer not in self.adopted:
-            hooks = self.adopted[optimizer] = _Hooks(self, self._observer)
+        if optimizer not in self.adopted and (owner := self._owner()):
+            hooks = _Hooks(self, owner)
+            self.adopted[optimizer] = weakref.proxy(hooks)
             self._undo.enter_context(optimizer.register_step_pre_hook(torch.compiler.disable(hooks.before)))
             self._undo.enter_context(optimizer.register_step_post_hook(torch.compiler.disable(hooks.after)))
             hooks.keys = [next(reversed(table)) for table in private.step_hook_tables(optimizer)]

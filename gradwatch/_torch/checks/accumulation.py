@@ -11,7 +11,7 @@ from torch import Tensor
 from gradwatch._core.causes import Cause, shorten
 from gradwatch._core.checks import Finding, Request, Result
 from gradwatch._core.errors import NotCheckable
-from gradwatch._core.records import Notice
+from gradwatch._core.records import Notice, Skipped
 from gradwatch._numerics.gap import Gap
 from gradwatch._numerics.tolerances import floor
 from gradwatch._numerics.verdict import Verdict
@@ -61,7 +61,8 @@ class WeightsCheck:
 class AccumulationCheck:
     def run(self, window: Window, request: Request) -> Result:
         if len(window.passes) < 2:
-            return Result()
+            is_named = PATH in request.options.named_paths
+            return Result(skipped=[Skipped("the step has only one micro-batch.", PATH)] * is_named)
         result = _against_sum(window, request)
         if len(parts := window.micro_batches) > 1:
             detail = "one large batch gives another gradient: are micro-batch means averaged, though their counts differ?"

@@ -8,7 +8,7 @@ from gradwatch._numerics.gap import Gap
 from gradwatch._numerics.tolerances import floor
 from gradwatch._numerics.verdict import Verdict
 from gradwatch._torch.localize.causes import in_model_order
-from gradwatch._torch.recording import OUTSIDE, Kind, Recording
+from gradwatch._torch.recording import OUTSIDE, Recording
 from gradwatch._torch.tensors import flatten
 
 
@@ -26,7 +26,6 @@ class HookCheck:
                 if gap.error > floor(node.unit) and math.isfinite(gap.norm):
                     names = [name for name in recording.nearest((node, index)) if name in request.names or name == OUTSIDE]
                     faults = [Verdict(name, "finite_difference", gap, math.nan, floor(node.unit), gap.kind) for name in names]
-                    operation = "a parameter hook" if node.kind is Kind.LEAF else "a tensor hook"
-                    cause = Cause(operation, site.module, site.location, ("it changes the gradient",), deliberate=True)
+                    cause = Cause("a tensor's gradient hook", site.module, site.location, ("it changes the gradient",), deliberate=True)
                     result.findings += [Finding(in_model_order(recording, faults), cause)] if faults else []
         return result

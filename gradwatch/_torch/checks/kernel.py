@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import replace
 
 from gradwatch._core.causes import Cause, shorten
@@ -32,12 +32,12 @@ from gradwatch._torch.replay.trial import named
 from gradwatch._torch.tensors import is_finite
 
 _COMMUNICATES = "it computes while it communicates with other ranks, so it cannot be run again."
-_TOO_ROUGH = "its slopes cannot be measured in this precision. gradwatch.check in float32 can."
+_TOO_ROUGH = "its forward pass is too rough or too random for finite differences. In float32 it may not be."
 
 
 class KernelCheck:
     def __init__(self) -> None:
-        self._deliberate: set[Hashable] = set()
+        self._deliberate: dict[Hashable, KernelVerdicts] = {}
         self._probed: set[Hashable] = set()
         """Without those that failed a probe, which stay in view."""
 
@@ -46,46 +46,67 @@ class KernelCheck:
         for node in reversed(recording.nodes):
             if node.kernel and recording.live[node].overwrote:
                 result.findings += _overwritten_gradient(recording, node, request)
-        calls = [call for call in recording.calls_of(Kind.KERNEL) if recording.upstream[call.node] & wanted]
-        with ExitStack() as stack:
-            sandbox = Sandbox(recording.model)
-            if calls:
-                stack.enter_context(sandbox.protecting())
-            for call in calls:
-                try:
-                    result.add(self._check(recording, KernelProgram(call, sandbox), request))
-                except NotCheckable as error:
-                    result.add(gap_behind(recording, call.node, str(error)))
+        by_line: dict[Hashable, list[Call]] = {}
+        for call in recording.calls_of(Kind.KERNEL):
+            if recording.upstream[call.node] & wanted:
+                by_line.setdefault((call.node.signature, call.hooked), []).append(call)
+        sandbox = Sandbox(recording.model)
+        with sandbox.protecting() if by_line else nullcontext():
+            for calls in by_line.values():
+                result.add(self._check_line(recording, [KernelProgram(call, sandbox) for call in calls], request))
         if recording.complete and request.options.has_independent_path:
             result.covered = {verdict.parameter for verdict in result.verdicts}
         return result
 
-    def _check(self, recording: Recording, program: KernelProgram, request: Request) -> Result:
+    def _check_line(self, recording: Recording, programs: list[KernelProgram], request: Request) -> Result:
+        """The calls that one line makes for all layers. A fault in them has one cause."""
+        result, signature, wrong = Result(), programs[0].call.node.signature, list[tuple[Call, KernelVerdicts]]()
+        like = None if request.thorough and recording.complete else self._deliberate.get(signature)
+        for program in programs:
+            call = program.call
+            try:
+                judged = self._judge(recording, program, like)
+            except NotCheckable as error:
+                result.add(gap_behind(recording, call.node, str(error)))
+                continue
+            if judged.faults:
+                wrong.append((call, judged))
+                like = like or judged
+            elif any(verdict.noise == math.inf for verdict in judged.verdicts):
+                result.add(gap_behind(recording, call.node, _TOO_ROUGH))
+            # What a deliberate backward sends on is still followed to the parameters.
+            allowed = [replace(v, kind=None, gap=Gap(0.0, 0.0, 0.0)) if v.kind and judged.deliberate else v for v in judged.verdicts]
+            result.add(result_of(recording, call, request.names, [each for each in allowed if not each.kind], None))
+        for deliberate in (False, True):
+            if group := [(call, judged) for call, judged in wrong if judged.deliberate == deliberate]:
+                result.add(_finding(recording, group, request))
+                self._deliberate.update({signature: replace(group[0][1], right=None)} if deliberate else {})
+        return result
+
+    def _judge(self, recording: Recording, program: KernelProgram, like: KernelVerdicts | None) -> KernelVerdicts:
         call, node, kernel = program.call, program.call.node, program.call.node.kernel
         assert kernel is not None
         if kernel.communicates and kernel.computes:
             raise NotCheckable(_COMMUNICATES)
         is_spoiled = not is_finite([*call.incoming.values(), *(call.outgoing or {}).values()])
         if is_spoiled or kernel.communicates or is_checkpoint(kernel, recording.live[node]):
-            return Result()  # each has a check of its own
-        judged = judge_kernel(program, node.signature in self._deliberate and not request.thorough)
-        if not judged.faults and node.signature not in self._probed and not kernel.is_graph:
+            return KernelVerdicts([])  # each has a check of its own
+        judged = judge_kernel(program, like)
+        if not judged.faults and node.signature not in self._probed and not kernel.is_graph and not like:
             probed = attempt(lambda: probe_kernel(program))
             judged = probed if probed and probed.faults else judged
             self._probed.update([] if judged.faults else [node.signature])
-        self._deliberate.update([node.signature] if judged.deliberate else [])
-        cause = _cause(recording, call, judged) if judged.faults else None
-        result = result_of(recording, call, request.names, judged.verdicts, cause)
-        if cause and cause.deliberate:  # what reaches the parameters from here on is still compared
-            allowed = [replace(v, kind=None, gap=Gap(0.0, 0.0, 0.0), noise=math.nan) for v in judged.faults]
-            result.add(result_of(recording, call, request.names, allowed, None))
-        elif cause and judged.right is not None:
-            if faults := spread(recording, request.names, node, judged.right, judged.faults[0]):
-                nearest = [each for each in result.verdicts if each.parameter not in {f.parameter for f in faults}]
-                result = Result(nearest + faults, [Finding(in_model_order(recording, faults), cause)])
-        elif any(verdict.noise == math.inf for verdict in judged.verdicts):
-            result.add(gap_behind(recording, node, _TOO_ROUGH))
-        return result
+        return judged
+
+
+def _finding(recording: Recording, wrong: list[tuple[Call, KernelVerdicts]], request: Request) -> Result:
+    cause, right = _cause(recording, *wrong[0]), {call.node: each.right for call, each in wrong if each.right is not None}
+    faults = [] if cause.deliberate else spread(recording, request.names, right, wrong[0][1].faults[0])
+    measured = {fault.parameter for fault in faults}
+    for call, judged in wrong:
+        nearest = result_of(recording, call, request.names, judged.faults, None).verdicts
+        faults += [fault for fault in nearest if fault.parameter not in measured]
+    return Result([] if cause.deliberate else faults, [Finding(in_model_order(recording, faults), cause)])
 
 
 def _cause(recording: Recording, call: Call, judged: KernelVerdicts) -> Cause:

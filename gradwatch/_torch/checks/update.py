@@ -96,7 +96,7 @@ class UpdateCheck:
         for name in samples:
             verdicts = dict(_verdicts(name, samples[name], after[name], expected, rerolled, twin.drew))
             part = next((key for key, verdict in verdicts.items() if verdict.kind), None)
-            if verdicts[part].kind and not is_all and _depends_on_the_rest(twin, samples, name, expected):
+            if verdicts[part].kind and not is_all and _depends_on_the_rest(twin, optimizer, name, samples[name]):
                 result.skipped += self._coupled(optimizer, samples[name])
             elif verdicts[part].kind:
                 findings.setdefault(part, []).append(verdicts[part])
@@ -182,18 +182,25 @@ def _verdicts(
                 yield key, judge_update(name, origin, flat, flatten(theirs), _unit(ours), partial(spread, key))
 
 
-def _depends_on_the_rest(twin: OptimizerCopy, samples: dict[str, Sample], name: str, expected: Stepped) -> bool:
-    """Whether the copy's step changes with what else is in the sample. Then a sample says nothing."""
-    sample = samples[name] if _is_whole(samples[name]) else samples[name].first_half()
-    others = {key: replace(each, gradient=each.gradient * 1000) for key, each in samples.items() if key != name}
-    again = attempt(lambda: twin.step({**others, name: sample}, FLOAT64))
-    if again is None:
-        return True
-    start = flatten(sample.weight)
-    moved, theirs = flatten(again[name][0]) - start, flatten(expected[name][0])[: len(start)] - start
-    states = [(each, expected[name][1].get(key)) for key, each in again[name][1].items() if isinstance(each, Tensor)]
-    differ = (relative_distance(a, b[: len(a)]) > 1e-6 for a, b in states if a.dim() and a.is_floating_point() and b is not None)
-    return not twin.drew and (norm(moved - theirs) > 1e-6 * norm(theirs) or any(differ))
+def _depends_on_the_rest(twin: OptimizerCopy, optimizer: Optimizer, name: str, sample: Sample) -> bool:
+    """Whether the copy's step changes with what else it holds. Then a sample of the weights says nothing."""
+    half = len(sample.weight) // 2 if sample.weight.dim() and not _is_whole(sample) else None
+    others = [p for group in optimizer.param_groups for p in group["params"] if p is not sample.parameter]
+    loud = {"": replace(sample, parameter=other, gradient=sample.gradient * 1000) for other in others[:1]}
+    variants = [{name: sample}, {**loud, name: sample}]
+    if half:
+        louder = replace(sample, gradient=torch.cat([sample.gradient[:half], sample.gradient[half:] * 1000]))
+        variants += [{name: sample.first_half()}, {name: louder}]
+    results = []
+    for variant in variants:  # with the same draws
+        if (stepped := attempt(partial(twin.step, variant, FLOAT64))) is None:
+            return True
+        weight, state = stepped[name]
+        own = variant[name].weight.to(weight.device)
+        parts = [weight - own, *(each for each in tensors_in(dict(state)) if each.shape == weight.shape)]
+        results.append([each[:half] if half else each for each in parts])
+    pairs = (pair for each in results[1:] for pair in zip(each, results[0], strict=False))
+    return not twin.drew and any(relative_distance(*pair) > 1e-6 for pair in pairs)
 
 
 def _cause(optimizer: Optimizer, part: str | None, sample: Sample) -> Cause:

@@ -39,7 +39,7 @@ class Ranks:
         self._unsent: list[Outcome] = []
         self._has_met = self._awaits_results = False
         self._meets_unplanned = True
-        self._undo = patch(Join, "__exit__", self._on_join)
+        self.unpatch = patch(Join, "__exit__", self._on_join)
 
     def agree(self, step: int, message: Message, planned: bool, saw_nan: bool) -> Message:
         self._updates += 1
@@ -68,7 +68,6 @@ class Ranks:
 
     def close(self, outcomes: list[Outcome], failed: bool) -> list[Outcome]:
         """After a failure the other ranks may be gone, or stuck in a collective, so nobody waits for them."""
-        self._undo()
         exchange, reply = self._exchange, None
         if exchange and self._has_met:
             if not failed:

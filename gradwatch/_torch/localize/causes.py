@@ -74,12 +74,12 @@ def gap_behind(recording: Recording, node: Node, reason: str, path: str | None =
     return Result(skipped=[Skipped(subject + reason, path, tuple(names))] if names else [])
 
 
-def spread(recording: Recording, names: Collection[str], node: Node, right: Gradients, like: Verdict) -> list[Verdict]:
-    """The faults of the parameters behind a node, measured by replaying on from the gradients that it should have sent."""
-    wanted = recording.upstream.get(node, 0) & recording.bits(names)
+def spread(recording: Recording, names: Collection[str], right: Mapping[Node, Gradients], like: Verdict) -> list[Verdict]:
+    """The faults of the parameters behind some nodes, by replaying on from the gradients that those should have sent."""
+    wanted = recording.bits(set(names).intersection(recording.behind(right)))
     if not recording.complete or not wanted:
         return []
-    program = StepProgram(recording, wanted, {node: {**recording.live[node].outgoing, **right}})
+    program = StepProgram(recording, wanted, {node: {**recording.live[node].outgoing, **each} for node, each in right.items()})
     trial = attempt(lambda: ReplayTrial(like.path, program, FLOAT64, program.live))
     faults = []
     for name in filter(program.edges.__contains__, recording.names(wanted)) if trial else ():

@@ -26,8 +26,9 @@ class Line:
         x = self._values[self._index]
         moved = laid_out_as(x, x + t * self._direction)
         outputs = self._forward([*self._values[: self._index], moved, *self._values[self._index + 1 :]])
-        kept = [flatten(output) for index in self._outputs if (output := outputs[index]) is not None]
-        return flatten(moved).nan_to_num(0, 0, 0), torch.cat(kept).nan_to_num(0, 0, 0)
+        flat = flatten(moved)  # a sampled call's inputs are on the host, and its outputs on the device
+        kept = [flatten(output, flat.device) for index in self._outputs if (output := outputs[index]) is not None]
+        return flat.nan_to_num(0, 0, 0), torch.cat(kept).nan_to_num(0, 0, 0)
 
     def is_identity_or_constant(self, unit: float) -> bool:
         """Piece by piece: every output that moves at all moves just as an input does."""

@@ -38,9 +38,9 @@ class KernelVerdicts:
         return [verdict for verdict in self.verdicts if verdict.kind]
 
 
-def judge_kernel(program: KernelProgram, known_deliberate: bool = False) -> KernelVerdicts:
-    """Raises NotCheckable if the kernel cannot run again and its forward pass was not recorded."""
-    call = program.call
+def judge_kernel(program: KernelProgram, like: KernelVerdicts | None = None) -> KernelVerdicts:
+    """`like` is a fault of another call from the same line, which spares this one the confirmation."""
+    call, known_deliberate = program.call, like is not None and like.deliberate
     live = call.outgoing if call.outgoing is not None else program.run(call.inputs, call.incoming).gradients
     right = attempt(lambda: _derivative_of_body(program))
     if right is None:
@@ -50,8 +50,10 @@ def judge_kernel(program: KernelProgram, known_deliberate: bool = False) -> Kern
         screened = screen(trial, list(map(str, call.wanted)), Explained())
         if not any(map(is_suspect, screened)):
             return KernelVerdicts(screened + _without_gradient(screened, call.wanted))
-        if known_deliberate or call.hooked:
-            return KernelVerdicts([v.as_fault(0.0) if is_suspect(v) else v for v in screened], right, deliberate=True)
+        if call.hooked or known_deliberate or (like and like.right is not None and like.faults[0].persistent):
+            wrong = {each.parameter for each in (like.faults if like and not known_deliberate else screened)}
+            verdicts = [v.as_fault(0.0) if is_suspect(v) and v.parameter in wrong else v for v in screened]
+            return KernelVerdicts(verdicts, right, call.hooked or known_deliberate)
         judged = _against_body(program, live, right, confirm(trial, screened, Explained()))
     if not judged.faults:
         return judged

@@ -71,7 +71,8 @@ def judge_slopes(call: Call) -> Judged:
 
 
 def hook_cause(call: Call) -> Cause:
-    return replace(cause_at(call.node, ["it changes the gradient"], deliberate=True), operation="an autograd node's hook")
+    owner = "a module's backward" if call.node.operator.name == "BackwardHookFunction" else "an autograd node's"
+    return replace(cause_at(call.node, ["it changes the gradient"], deliberate=True), operation=f"{owner} hook")
 
 
 def _is_closer(trial: ReplayTrial, gradients: Mapping[str, Tensor], name: str) -> bool:

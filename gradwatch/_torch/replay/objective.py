@@ -15,6 +15,7 @@ from gradwatch._torch.replay.trial import Flat, named
 from gradwatch._torch.tensors import flatten, uniform
 
 SHIFT = 1e-4  # off the real values, which often sit exactly on a kink
+HUGE = 1e8
 
 
 class Objective:
@@ -28,7 +29,7 @@ class Objective:
         incoming: Gradients,
         shifted: bool = False,
     ) -> None:
-        self._function, self._incoming = function, incoming
+        self._function = function
         self._point = [each.detach() for each in inputs]
         self._wanted = [index for index in wanted if inputs[index].layout == torch.strided and inputs[index].numel()]
         self._sizes = {str(index): _sizes(self._point[index]) for index in self._wanted}
@@ -36,7 +37,10 @@ class Objective:
             self._point = self._moved({name: SHIFT * self.direction(name, -1) for name in self._sizes})
         leaves = [each.clone().requires_grad_(index in self._wanted) for index, each in enumerate(self._point)]
         outputs = function(leaves)
-        self._weights = {i: flatten(fitted(g, out)) for i, g in incoming.items() if (out := outputs[i]) is not None}
+        # Masked outputs may be infinite or huge, and would swallow any change.
+        present = {index: output.detach() for index in incoming if (output := outputs[index]) is not None}
+        incoming = {i: torch.where(out.to_dense().abs() < HUGE, fitted(incoming[i], out).to_dense(), 0) for i, out in present.items()}
+        self._weights = {index: flatten(each) for index, each in incoming.items()}
         self._centre = self._total(outputs)
         self.gradients = Flat(named(differentiate(outputs, incoming, leaves, self._wanted, FLOAT64)), inputs[0].device)
 
@@ -57,18 +61,17 @@ class Objective:
         return [each + _shaped(offsets[str(i)], each) if str(i) in offsets else each for i, each in enumerate(self._point)]
 
     def _total(self, outputs: Sequence[Tensor | None]) -> float:
-        """Masked outputs may be infinite or huge, and would swallow any change."""
         total = 0.0
         for index, weights in self._weights.items():
             values = flatten(outputs[index])  # type: ignore[arg-type]
-            total += float(torch.where(values.abs() < 1e8, values, 0) @ weights) if len(values) == len(weights) else float("nan")
+            total += float(torch.where(weights != 0, values, 0) @ weights) if len(values) == len(weights) else float("nan")
         return total
 
 
 def _sizes(value: Tensor) -> Tensor:
     """Each number's own size, flat. Zeros get a typical one, and masks none."""
     sizes = flatten(value).abs()
-    usable = sizes < 1e8
+    usable = sizes < HUGE
     sizes = torch.where(usable, sizes, 0)
     return torch.where(usable & (sizes == 0), float(sizes.mean()) or 0.01, sizes)
 

@@ -107,11 +107,11 @@ class OptimizerCopy:
         sandbox.keep_writes_to(tensors_in([weights, list(twin.state.values()), settings]))
         if roll.number:
             sandbox.random_states = {torch.device("cpu"): torch.Generator().manual_seed(roll.number).get_state()}
+        gradients = {name: roll.moved(convert(each.gradient) / self._scale) for name, each in samples.items()}
         with sandbox.entered(), foreign("stepping a copy of the optimizer"):
             for _ in range(times):
-                for name, sample in samples.items():
-                    gradient = convert(sample.gradient)
-                    weights[name].grad = roll.moved(gradient if self._scale == 1 else gradient / self._scale)
+                for name, gradient in gradients.items():
+                    weights[name].grad = gradient.clone()
                 twin.step()
         self.drew |= sandbox.drew
         return {name: (weight.detach(), twin.state.get(weight, {})) for name, weight in weights.items()}

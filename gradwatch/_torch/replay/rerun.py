@@ -1,6 +1,8 @@
 """Runs the user's loss again, at training's precision, on stand-ins for the parameters."""
 
+import copy
 import weakref
+from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,6 +46,11 @@ class MicroBatch:
         return OwnHook(note)
 
 
+def own_copy(batch: Any) -> Any:
+    """A step may pop its labels from the batch."""
+    return copy.copy(batch) if isinstance(batch, dict | list | UserDict) else batch
+
+
 def loss_in(result: Any) -> Tensor | None:
     """A step returns its loss, a tuple that starts with it, or a mapping that has it as "loss"."""
     if isinstance(result, Mapping):
@@ -82,7 +89,7 @@ class Rerun:
         sandbox.mutes_autocast = path.dtype is not None
         with sandbox.entered(recorder), foreign("running the step again"):
             with part.autocast.entered():
-                loss = loss_in(part.compute(part.batch))
+                loss = loss_in(part.compute(own_copy(part.batch)))
             if loss is None:
                 raise NotCheckable("the step returns no loss that has a gradient.")
             self.loss = float(loss.detach().sum())

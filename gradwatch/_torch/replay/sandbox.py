@@ -5,10 +5,12 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import is_dataclass
 from functools import partial
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -28,6 +30,9 @@ from gradwatch._torch.operators import Operator
 from gradwatch._torch.tensors import address, is_inexact, is_ordinary, map_tensors, tensors_in
 
 LARGEST_BUFFER = 2**24  # numbers; the writes to a larger one are undone only where an operator shows them
+LARGEST_ARRAY = 2**16
+DEPTH_OF_STATE = 2
+_LEAVES = (Tensor, nn.Module, int, float, str, type(None))
 
 
 class Communicates(NotCheckable):
@@ -112,9 +117,9 @@ class Sandbox(Listener):
         self.drew |= self._streams.moved()
 
     def before_draw(self, device: torch.device) -> None:
-        if device not in self._started and device.type != "meta":
+        if (device := devices.indexed(device)) not in self._started and device.type != "meta":
             self._started.add(device)
-            if device.type == "cuda" and any(isinstance(m, nn.RNNBase) and m.dropout for m in self._model.modules()):
+            if devices.hides_rnn_dropout(device) and any(isinstance(m, nn.RNNBase) and m.dropout for m in self._model.modules()):
                 raise NotCheckable("it draws on a GPU, and rewinding that generator would reset cuDNN's RNN dropout.")
             self._streams.save(generator := devices.generator(device))
             if device in self.random_states:
@@ -259,8 +264,7 @@ def _save_modules(modules: list[nn.Module]) -> Callable[[], None]:
     for module in modules:
         if isinstance(module, nn.modules.lazy.LazyModuleMixin):
             continue
-        containers = [each for each in vars(module).values() if isinstance(each, dict | list | set | deque)]
-        undo += [partial(_refill, each, copy.copy(each) if each else ()) for each in (*containers, vars(module))]
+        undo += _save_state(vars(module), DEPTH_OF_STATE)
         for buffer in module.buffers(recurse=False):
             if address(buffer) and buffer.numel() <= LARGEST_BUFFER and not buffer.is_inference() and 0 not in buffer.stride():
                 undo.append(partial(_write_back, buffer.detach(), buffer.detach().clone(), private.version(buffer)))
@@ -271,6 +275,19 @@ def _save_modules(modules: list[nn.Module]) -> Callable[[], None]:
                 each()
 
     return restore
+
+
+def _save_state(value: Any, depth: int) -> list[Callable[[], object]]:
+    """Plain holders of data only. Any other object, such as a loader or a trainer, may belong to another thread."""
+    if isinstance(value, np.ndarray):
+        return [partial(np.copyto, value, value.copy())] if value.size <= LARGEST_ARRAY and value.flags.writeable else []
+    if isinstance(value, SimpleNamespace) or (is_dataclass(value) and not isinstance(value, type | nn.Module)):
+        value = getattr(value, "__dict__", None)
+    if not isinstance(value, dict | list | set | deque):
+        return []
+    items = (value.values() if isinstance(value, dict) else value) if depth and len(value) <= LARGEST_ARRAY else ()
+    inner = [each for item in items if not isinstance(item, _LEAVES) for each in _save_state(item, depth - 1)]
+    return [*inner, partial(_refill, value, copy.copy(value) if value else ())]
 
 
 def _refill(container: Any, saved: Any) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradwatch._torch import devices, operators
 from gradwatch._torch.recording import Call, Gradients, Kind, Node, Slot, add_to
-from gradwatch._torch.tensors import address, copy_of, size_of
+from gradwatch._torch.tensors import copy_of, size_of
 
 Cuts = tuple[tuple[int, int, int], ...]
 """The (dim, start, length) of each cut."""
@@ -42,7 +42,7 @@ class Piece:
 
     def __init__(self, call: Call, plan: Plan) -> None:
         self._plan, self._body = plan, call.body if plan.is_whole else None
-        self._addresses = call.addresses or tuple(address(each) for each in (*call.inputs, *call.outputs) if each is not None)
+        self._addresses = call.addresses
         self._inputs = [_on_host(each, plan.inputs.get(index, ())) for index, each in enumerate(call.inputs)]
         self._outputs = [each if each is None else _on_host(each, plan.output) for each in call.outputs]
         shapes = [each.shape for each in call.outputs[:1] if each is not None]

@@ -8,9 +8,8 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from test_paths import left_padded_attention
 from torch import nn
-from torch_cases import around, autocast, plant, regression
+from torch_cases import around, autocast, left_padded_attention, plant, regression
 
 import gradwatch
 from gradwatch._reporting import bundles
@@ -60,7 +59,7 @@ CAUSES = {
     "expm1": lambda: around(lambda x: torch.expm1(x - 18) * 1e7),
     "index_put": lambda: around(overwriting),
     "sqrt": lambda: around(lambda x: torch.where(x > 0, x.sqrt(), x)),
-    "linear under autocast": stale_cast,
+    "autocast": stale_cast,
     "Faulty": planted,
     "torch.compile": compiled_pooling,
 }
@@ -132,18 +131,15 @@ def test_bundles_can_be_turned_off_and_are_capped(tmp_path, monkeypatch):
         gradwatch.check(*planted(), log_dir=tmp_path).alerts[0].message for _ in range(bundles.MOST_BUNDLES + 1)
     ]
     assert len(list(tmp_path.rglob("repro.py"))) == bundles.MOST_BUNDLES and "no repro bundle" in messages[-1]
-    monkeypatch.setattr("gradwatch.pytorch.localise.bundle.MOST_BYTES", 100)
+    monkeypatch.setattr("gradwatch._torch.localize.bundle.MOST_BYTES", 100)
     assert "over the limit" in gradwatch.check(*planted(), log_dir=tmp_path / "large").alerts[0].message
     assert not list((tmp_path / "large").rglob("*.pt"))
 
 
-def test_a_healthy_check_runs_the_step_twice_more_and_no_search(monkeypatch):
-    monkeypatch.setattr("gradwatch.pytorch.localise.capture.Capturing.__init__", None)
-    (model, _, batch), replays = around(nn.Tanh()), []
-    report = gradwatch.check(
-        model, lambda m, b: replays.append(gradwatch.is_replaying()) or regression(m, b), batch, paths=["float64"]
-    )
-    assert replays == [False, True, True] and not report.skipped
+def test_a_check_runs_the_users_code_once_and_never_in_float64():
+    (model, _, batch), seen = around(nn.Tanh(), lambda x: torch.expm1(x - 18) * 1e7), []
+    report = gradwatch.check(model, lambda m, b: seen.append(m[0].weight.dtype) or regression(m, b), batch)
+    assert seen == [torch.float32] and report.alerts and not report.skipped
 
 
 @pytest.mark.parametrize("scope", ["step", "operators"])

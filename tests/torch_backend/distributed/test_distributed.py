@@ -29,7 +29,7 @@ def directory(tmp_path_factory):
     ]
     environment = {
         **os.environ,
-        "PYTHONPATH": str(HERE.parent),
+        "PYTHONPATH": str(HERE.parents[1]),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
     done = subprocess.run(
@@ -55,7 +55,7 @@ def ranks(directory):
 def test_a_fault_on_one_rank_is_reported_with_that_rank(ranks, directory, name):
     for results in ranks:
         assert results[name]["unchanged"] and results[name]["alerts"] == in_stem(2, "sign_flip")
-        assert bool(results[name]["notices"]) == (name == "all_gather"), results[name]["notices"]
+        assert not results[name]["notices"], results[name]["notices"]
     assert len(list((directory / name).rglob("*tfevents*"))) == 1
     assert {line["rank"] for line in logs.alert_lines(directory / name)} == {1}
     assert (
@@ -64,8 +64,34 @@ def test_a_fault_on_one_rank_is_reported_with_that_rank(ranks, directory, name):
     )
 
 
-def test_a_step_with_a_collective_is_checked_by_operator(ranks):
-    assert "communicates with other ranks" in " ".join(ranks[0]["all_gather"]["notices"])
+def test_an_all_gather_that_keeps_only_its_own_share(ranks, directory):
+    assert {line["operation"] for line in logs.alert_lines(directory / "own share")} == {"OwnShare"}
+    assert ranks[0]["own share"]["unchanged"]
+
+
+def test_a_call_that_bypasses_the_wrapper(ranks, directory):
+    assert {line["operation"] for line in logs.alert_lines(directory / "bypassed")} == {"all_reduce"}
+
+
+def test_ranks_without_a_wrapper_that_drift_apart_are_a_suspicion(ranks):
+    assert not ranks[0]["unwrapped"]["alerts"] and ranks[0]["unwrapped"]["codes"] == ["altered_gradient"]
+
+
+def test_a_wrong_reduce_scatter(ranks):
+    assert {alert[3] for alert in ranks[0]["reduce-scatter"]["alerts"]} == {"stem.weight", "stem.bias"}
+
+
+def test_clipping_shards_by_their_own_norm(ranks):
+    assert (ranks[0]["shard clipping"]["codes"], ranks[0]["whole clipping"]["codes"]) == (["clipping"], [])
+    assert not ranks[0]["shard clipping"]["alerts"] and not ranks[0]["whole clipping"]["alerts"]
+
+
+def test_all_ranks_hear_of_a_spike(ranks):
+    assert ranks[0]["spike"]["codes"] == ranks[1]["spike"]["codes"] == ["spike"]
+
+
+def test_ranks_meet_again_after_a_join(ranks):
+    assert ranks[0]["join"]["alerts"] == in_stem(5, "sign_flip") and not ranks[0]["join"]["notices"]
 
 
 def test_ranks_agree_on_a_schedule_without_a_fixed_interval(ranks, directory):
@@ -75,7 +101,7 @@ def test_ranks_agree_on_a_schedule_without_a_fixed_interval(ranks, directory):
 
 def test_a_rank_that_fails_inside_a_check_holds_up_no_other(ranks, directory):
     assert all(results["failing check"]["unchanged"] for results in ranks)
-    assert "only here" in ranks[0]["failing check"]["notices"][0]
+    assert "out of memory" in ranks[0]["failing check"]["notices"][0]
     assert set(logs.scalars(directory / "failing check")["gradwatch/coverage"].values()) == {0.5}
 
 

@@ -4,7 +4,9 @@ import contextlib
 import json
 import math
 import sys
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytorch_lightning as pl
 import torch
@@ -19,16 +21,17 @@ from torch.utils.data import DataLoader
 from torch_cases import Net, net_batches, net_loss
 
 import gradwatch
-from gradwatch.pytorch import team
+from gradwatch._torch.checks import reference
+from gradwatch._torch.distributed import ranks
 
 STEPS = 6
 RESULTS = {}
 
 
-def batches(faults):
+def batches(faults, steps=STEPS):
     """Faults strike rank 1 only."""
     rank = dist.get_rank()
-    return [(x + rank, y, factor) for x, y, factor in net_batches(STEPS, faults if rank else None)]
+    return [(x + rank, y, factor) for x, y, factor in net_batches(steps, faults if rank else None)]
 
 
 def ddp(model, **options):
@@ -47,16 +50,17 @@ def weights(model):
     return torch.cat([each.flatten().double() for each in values]).tolist()
 
 
-def loop(wrap, faults, watching, loss_fn=net_loss, accumulate=False, after_backward=None):
-    model = wrap(Net())
+def loop(wrap, faults, watching, loss_fn=net_loss, accumulate=False, after_backward=None, steps=STEPS):
+    data, model = batches(faults, steps), wrap(Net())
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     watch, steps, error = gradwatch.watch(model, optimizer, **watching) if watching else None, 0, None
     try:
         with watch or contextlib.nullcontext():
-            for batch in batches(faults):
+            for batch in data:
                 for sync in (False, True) if accumulate else (True,):
                     with contextlib.nullcontext() if sync else model.no_sync():
-                        (watch.forward(loss_fn, batch) if watch else loss_fn(model, batch)).backward()
+                        loss = watch.forward(loss_fn, batch) if watch else loss_fn(model, batch)
+                        (loss / (1 + accumulate)).backward()
                 if after_backward:
                     after_backward(model, steps)
                 optimizer.step()
@@ -98,17 +102,58 @@ def scenario(name, train, wrap, faults=None, compare=True, train_options=None, *
         result["unchanged"] = trained == train(wrap, faults, None, **train_options or {})[0]
     result["alerts"] = sorted({(a.step, a.rank, a.kind, a.parameter) for a in watcher.alerts})
     RESULTS[name] = {**result, "notices": watcher.notices, "finite": all(map(math.isfinite, trained))}
+    RESULTS[name]["codes"] = sorted({notice.code for notice in watcher.notices})
 
 
-def gathering(model, batch):
+def gathering(model, batch, gather=all_gather):
     logits = model(batch[0], float(batch[2]))
-    return F.cross_entropy(logits, batch[1]) + torch.cat(all_gather(logits)).square().mean()
+    return F.cross_entropy(logits, batch[1]) + (logits @ torch.cat(gather(logits)).T).logsumexp(1).mean()
 
 
-def failing_on_rank_1(model, batch):
-    if gradwatch.is_replaying() and dist.get_rank():
-        raise OSError("only here")
-    return net_loss(model, batch)
+class OwnShare(torch.autograd.Function):
+    """An all-gather whose backward drops what the other ranks' losses send."""
+
+    @staticmethod
+    def forward(ctx, x):
+        dist.all_gather(parts := [torch.empty_like(x) for _ in range(2)], x)
+        return tuple(parts)
+
+    @staticmethod
+    def backward(ctx, *gradients):
+        return gradients[dist.get_rank()]
+
+
+def fail(*arguments):
+    raise MemoryError
+
+
+def wrong_reduce_scatter(model):
+    """The stem's is a sum where the others' is a mean."""
+    fsdp(model).stem.set_all_reduce_hook(lambda shard: shard.mul_(2))
+    return model
+
+
+def clip_own_shards(model, step):
+    shards = [each.grad.to_local() for each in model.parameters()]
+    torch._foreach_mul_(shards, 0.01 / torch.nn.utils.get_total_norm(shards))
+
+
+def clip_whole(model, step):
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+
+
+def joining(wrap, faults, watching):
+    """Each rank runs out of data first in one of two epochs."""
+    model = wrap(Net())
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with gradwatch.watch(model, optimizer, **watching) as watch:
+        for epoch in (0, 1):
+            with model.join():
+                for batch in batches({0: -1} if epoch else None, 2 + 3 * (dist.get_rank() == epoch)):
+                    optimizer.zero_grad()
+                    net_loss(model, batch).backward()
+                    optimizer.step()
+    return weights(model), watch, {}
 
 
 def corrupt_reduction(model, step):
@@ -132,7 +177,16 @@ def main():
     scenario("lightning ddp", lightning, lambda: "ddp", flip)
     scenario("lightning fsdp", lightning, pl.strategies.ModelParallelStrategy, flip, train_options={"module": Sharded})
     scenario("budget", loop, ddp, every_n_steps=None)
-    scenario("failing check", loop, ddp, train_options={"loss_fn": failing_on_rank_1})
+    with mock.patch.object(reference, "StepProgram", fail if dist.get_rank() else reference.StepProgram):
+        scenario("failing check", loop, ddp)
+    scenario("bypassed", loop, ddp, compare=False, train_options={"loss_fn": lambda m, b: net_loss(m.module, b)})
+    scenario("unwrapped", loop, lambda model: model, compare=False)
+    scenario("own share", loop, ddp, train_options={"loss_fn": partial(gathering, gather=OwnShare.apply)})
+    scenario("reduce-scatter", loop, wrong_reduce_scatter)
+    scenario("shard clipping", loop, fsdp, train_options={"after_backward": clip_own_shards})
+    scenario("whole clipping", loop, fsdp, train_options={"after_backward": clip_whole})
+    scenario("spike", loop, fsdp, {24: 1e5}, compare=False, train_options={"steps": 26}, every_n_steps=99, on_alert={"spike": "skip"})
+    scenario("join", joining, ddp, compare=False)
     scenario("reduction", loop, ddp, train_options={"after_backward": corrupt_reduction})
     scenario("nan", loop, ddp, nan, compare=False, every_n_steps=100)
     for action in ("skip", "stop", "raise"):
@@ -140,7 +194,7 @@ def main():
     for name, wrap in (("skip nan", ddp), ("skip nan fsdp", fsdp)):
         scenario(name, loop, wrap, nan, compare=False, on_alert="skip")
     scenario("unsupported", loop, old_fsdp, nan, compare=False, on_alert="skip")
-    team.ROLL_CALL_SECONDS = 0.2
+    ranks.SHORT_PATIENCE_SECONDS = 0.2
     if dist.get_rank():
         loop(ddp, None, None)
     else:

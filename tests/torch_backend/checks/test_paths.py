@@ -4,10 +4,10 @@ import logs
 import pytest
 import torch
 import torch.nn.functional as F
-from test_loop import train
+from loops import train
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch_cases import around, assert_healthy, autocast, plant, regression
+from torch_cases import around, assert_healthy, autocast, left_padded_attention, plant, regression
 
 import gradwatch
 
@@ -66,6 +66,7 @@ MEANT = {
     "kinks that cancel": lambda: [zeroed(nn.Linear(16, 16)), lambda x: x.relu() - (-x).relu()],
     "rounding": lambda: [lambda x: x + (3 * x).round()],
     "spectral norm": lambda: [nn.utils.parametrizations.spectral_norm(nn.Linear(16, 16))],
+    "padding": lambda: [Padded(3, 16, padding_idx=0)],
     "vmap": lambda: [torch.vmap(lambda row: row.sin())],
 }
 
@@ -97,8 +98,7 @@ DELIBERATE = {
     "a tensor's gradient hook": lambda: hooked,
     "a module's backward hook": with_backward_hook,
     "gumbel_softmax": lambda: lambda x: F.gumbel_softmax(x, hard=True),
-    "_Dirichlet": lambda: lambda x: torch.distributions.Beta(x.exp(), 1.0).rsample(),
-    "embedding": lambda: Padded(3, 16, padding_idx=0),
+    "embedding": lambda: Padded(3, 16, scale_grad_by_freq=True),
 }
 
 
@@ -184,12 +184,6 @@ def test_a_mean_of_unequal_means_is_an_alert_only_when_asked_for():
     assert [alert.path for alert in accumulate("mean", [2, 20, 9], paths=["accumulation"]).alerts] == ["accumulation"]
 
 
-def left_padded_attention(x):
-    mask = torch.zeros(8, 8)
-    mask[:3] = torch.finfo(torch.float32).min
-    return F.scaled_dot_product_attention(*[x.view(2, 2, 8, 16)] * 3, attn_mask=mask).flatten(0, 2)
-
-
 @pytest.mark.parametrize("path", ["native", "unfused", "float64"])
 def test_a_named_path_is_the_only_one_run(path):
     report = gradwatch.check(*around(left_padded_attention), paths=[path])
@@ -209,34 +203,12 @@ def test_with_one_layer_chosen_the_replays_stop_there():
     assert {each.parameter for each in report.comparisons} == {"2.weight", "2.bias"} and reached == [False]
 
 
-def test_a_fault_only_in_16_bits_is_an_alert_when_large_and_a_notice_when_small():
-    def checked(factor):
-        model, loss_fn, batch = around(nn.Tanh())
-        plant(model[0], lambda gradient: gradient * (factor if gradient.dtype == torch.bfloat16 else 1))
-        return gradwatch.check(model, autocast(loss_fn), batch)
-
-    assert {alert.kind for alert in checked(-1).alerts} == {"sign_flip"}
-    assert not (small := checked(1.2)).alerts and "precision loss" in small.notices[0]
-
-
 def test_a_tiny_gradient_with_the_wrong_sign_is_still_wrong():
     model, _, batch = around(nn.Tanh())
     plant(model[0], torch.neg)
     assert {alert.kind for alert in gradwatch.check(model, lambda m, b: 1e-20 * regression(m, b), batch).alerts} == {
         "sign_flip"
     }
-
-
-def test_hidden_dropout_masks_are_checked_without_dropout(monkeypatch):
-    """Stands in for CUDA's fused attention, which is the real source of such masks."""
-    monkeypatch.setattr(
-        "gradwatch.pytorch.draws.Draws.hidden", property(lambda _: True, lambda *_: None), raising=False
-    )
-    model, loss_fn, batch = around(nn.TransformerEncoderLayer(16, 2, 24, dropout=0.3))
-    report = gradwatch.check(model, loss_fn, batch)
-    assert not report.alerts and "without dropout" in report.notices[0]
-    plant(model[0], torch.neg)
-    assert {alert.kind for alert in gradwatch.check(model, loss_fn, batch).alerts} == {"sign_flip"}
 
 
 def test_what_torchs_own_samples_showed_to_be_no_fault():

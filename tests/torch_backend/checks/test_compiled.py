@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from test_operators import run
+from loops import repeated
 from torch import nn
 from torch_cases import around, assert_healthy, assert_same_state, autocast, regression
 
@@ -79,7 +79,7 @@ def trained(way, factor=1.0, **options):
     torch.manual_seed(0)
     (model, _, batch), compiler = around(Block()), Compiler(factor)
     model, loss_fn = way(model, compiler)
-    return model, compiler.graphs, run(model, loss_fn, batch, 3, **options), compiler.graphs
+    return model, compiler.graphs, repeated(model, loss_fn, batch, 3, **options), compiler.graphs
 
 
 @pytest.mark.parametrize("scope", ["step", "operators"])
@@ -89,17 +89,16 @@ def test_nothing_is_recompiled_and_nothing_changes(way, scope):
     model, _, watch, graphs = trained(way, every_n_steps=1, scope=scope)
     assert_same_state(bare, model)
     assert graphs == bare_graphs == 1 and not watch.alerts
-    assert bool(watch.notices) == (way is loss_function and scope == "operators")
+    assert not watch.notices
 
 
-@pytest.mark.parametrize(
-    ("way", "scope"), [*((way, "step") for way in WAYS), *((way, "operators") for way in WAYS[:4])]
-)
+@pytest.mark.parametrize("scope", ["step", "operators"])
+@pytest.mark.parametrize("way", WAYS)
 def test_a_compiler_fault_is_blamed_on_its_region(way, scope):
     alert = trained(way, -1, every_n_steps=100, scope=scope)[2].alerts[0]
-    assert (alert.kind, alert.operation, alert.persistent) == ("sign_flip", "torch.compile", True)
+    assert (alert.kind, alert.operation) == ("sign_flip", "torch.compile")
     assert alert.parameter.startswith("1.inner")
-    assert alert.module == (None if way in (wrapped, loss_function) else "1") or way is loss_function
+    assert "narrowed to tanh" in alert.message and alert.module == "1"
 
 
 def test_a_moderate_compiler_fault_in_bfloat16_is_no_precision_loss():
@@ -110,10 +109,45 @@ def test_a_moderate_compiler_fault_in_bfloat16_is_no_precision_loss():
     }
 
 
-def test_inductor_hides_its_dropout_masks_and_that_is_said():
-    model, loss_fn, batch = around(nn.GELU(), nn.Dropout(0.4))
-    report = assert_healthy(torch.compile(model), loss_fn, batch)
-    assert "fallback_random" in report.notices[0]
+@pytest.mark.parametrize("scope", ["step", "operators"])
+@pytest.mark.parametrize("broken", [False, True])
+def test_inductors_dropout_gets_finite_differences(broken, scope):
+    def pool(x):  # torch 2.13 compiles the gradient of ceil_mode wrongly
+        return F.avg_pool2d(x.view(32, 1, 4, 4), 3, ceil_mode=broken).flatten(1).tile(4 if broken else 16)
+
+    model, loss_fn, batch = around(nn.Dropout(0.4), pool)
+    report = gradwatch.check(torch.compile(model), loss_fn, batch, scope=scope)
+    assert {alert.operation for alert in report.alerts} == ({"torch.compile"} if broken else set())
+    assert report.coverage == 1 and not report.notices
+
+
+def test_a_detach_beside_compiled_dropout_is_no_alert():
+    model, loss_fn, batch = around(nn.Dropout(0.4), lambda x: x * x.detach())
+    assert not gradwatch.check(torch.compile(model), loss_fn, batch).alerts
+
+
+def test_outputs_that_alias_each_other_or_are_detached():
+    def block(x):
+        y = x.tanh()
+        return y, y.view(-1), y.detach(), x
+
+    for factor in (1, -1):
+        torch.compiler.reset()
+        compiled = torch.compile(block, backend=Compiler(factor))
+        report = gradwatch.check(*around(lambda x, f=compiled: sum(each.view_as(x) for each in f(x))))
+        assert bool(report.alerts) == (factor < 0) and report.coverage == 1, str(report)
+
+
+def test_a_compiled_scan():
+    from torch._higher_order_ops.associative_scan import associative_scan
+
+    def scan(x):
+        return associative_scan(lambda a, b: a + b, x.tanh(), 0, combine_mode="generic")
+
+    for factor in (1, -1):
+        torch.compiler.reset()
+        report = gradwatch.check(*around(torch.compile(scan, backend=Compiler(factor))))
+        assert bool(report.alerts) == (factor < 0) and report.coverage == 1, str(report)
 
 
 def test_a_loop_without_watch_forward_recompiles_nothing():
