@@ -7,6 +7,7 @@ import numpy as np
 from gradwatch._core.causes import Cause
 from gradwatch._gluon import arrays
 from gradwatch._gluon.capture.private import Array
+from gradwatch._gluon.capture.recording import Call
 from gradwatch._gluon.localize.causes import cause_in
 from gradwatch._gluon.replay.engine import OperatorBackward, Replay
 from gradwatch._gluon.replay.kernels import TRAINING, Settings
@@ -16,8 +17,8 @@ from gradwatch._numerics.tolerances import CERTAIN, FLOOR
 DIRTY = Settings(fill=1000.0)  # finite, since `buffer *= 0` may be meant to clear one, and within float16's range
 
 
-def dirty_inputs(replay: Replay, step: OperatorBackward, is_clean: bool = False) -> tuple[list[int], Cause]:
-    """The inputs whose gradient changes when the kernel is given dirty buffers in place of zeroed ones.
+def dirty_parameters(replay: Replay, step: OperatorBackward, is_clean: bool = False) -> tuple[frozenset[str], Cause]:
+    """The parameters whose gradient changes when the kernel is given dirty buffers in place of zeroed ones.
 
     `is_clean` says that `step` was itself computed with training's settings.
     """
@@ -42,7 +43,17 @@ def dirty_inputs(replay: Replay, step: OperatorBackward, is_clean: bool = False)
         ]
     advice = "so the result depends on what that memory held before"
     if None in changed:
-        return wanted, cause_in(call, f"its forward pass adds into an output or leaves part of it unwritten, {advice}")
+        cause = cause_in(call, f"its forward pass adds into an output or leaves part of it unwritten, {advice}")
+        return replay.recording.behind(call.inputs), cause
     positions = [key for key in changed if key is not None]
     which = f"the gradient of input {' and '.join(map(str, positions))} (counting from 0)"
-    return positions, cause_in(call, f"it adds into {which} or leaves part of it unwritten, {advice}")
+    cause = cause_in(call, f"it adds into {which} or leaves part of it unwritten, {advice}")
+    behind = replay.recording.behind(call.inputs[position] for position in positions)
+    return (_reached(replay, call, behind) or behind) if len(behind) > 1 else behind, cause
+
+
+def _reached(replay: Replay, call: Call, names: frozenset[str]) -> frozenset[str]:
+    """One input may join several parameters, as a recurrent layer's does, and only a part of it be dirty."""
+    clean = replay.gradients(replay.anchors, lambda each: TRAINING)
+    dirty = replay.gradients(replay.anchors, lambda each: DIRTY if each is call else TRAINING)
+    return frozenset(name for name in names if not Gap.between(dirty[name], clean[name]).error <= FLOOR)

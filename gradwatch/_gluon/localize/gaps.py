@@ -10,7 +10,7 @@ from gradwatch._core.checks import Finding
 from gradwatch._core.errors import attempt
 from gradwatch._gluon import arrays, operators
 from gradwatch._gluon.capture.recording import Call
-from gradwatch._gluon.localize.buffers import dirty_inputs
+from gradwatch._gluon.localize.buffers import dirty_parameters
 from gradwatch._gluon.localize.causes import cause_in
 from gradwatch._gluon.operators import Trait
 from gradwatch._gluon.replay import paths
@@ -57,8 +57,8 @@ def explain_gaps(replay: Replay, faults: Sequence[Verdict], truth: Gradients) ->
         if explained := behind(_wrong_in(replay, step, TRAINING, remaining)):
             cause = _operator_cause(replay, step, explained, truth)
         else:
-            positions, cause = dirty_inputs(replay, step)
-            explained = behind(positions)
+            dirty, cause = dirty_parameters(replay, step)
+            explained = [fault for fault in behind(list(step.gradients)) if fault.parameter in dirty]
         if explained:
             remaining = [fault for fault in remaining if fault not in explained]
             yield Finding(explained, cause) if cause else step.call

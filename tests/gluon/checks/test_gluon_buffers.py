@@ -64,3 +64,17 @@ def test_a_function_that_fills_an_empty_array_is_found(store):
         return out
 
     assert blamed(gradwatch.check(*around(function(nd.relu, backward)))) == BEHIND
+
+
+def test_of_several_parameters_in_one_input_only_the_dirty_one_is_named():
+    def backward(out, gradient, x):
+        out[:2] = gradient[:2]
+        out[2:] += gradient[2:]
+
+    net = chain(*(nn.Dense(2, use_bias=False, in_units=3, prefix=prefix) for prefix in ("clean_", "dirty_")))
+    kernel = custom(lambda out, x: x.copyto(out), backward)
+
+    def loss_fn(net, x):
+        return nd.dot(kernel(nd.concat(*(layer.weight.data() for layer in net), dim=0)), x).square()
+
+    assert {alert.parameter for alert in gradwatch.check(net, loss_fn, nd.ones(3)).alerts} == {"dirty_weight"}
