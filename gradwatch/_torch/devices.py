@@ -177,6 +177,25 @@ def wait(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
+class Waits:
+    """For work that is timed as gradwatch's, but must wait for the training's kernels before it can copy a result."""
+
+    seconds = 0.0
+    """The total so far, for a timer to subtract."""
+
+    @classmethod
+    def for_stream(cls, device: torch.device) -> None:
+        if device.type not in ("cpu", "meta"):
+            start = time.perf_counter()
+            _reach(torch.accelerator.current_stream(device).record_event())
+            cls.seconds += time.perf_counter() - start
+
+
+def _reach(event: torch.Event | None) -> None:
+    if event is not None and not event.query():
+        event.synchronize()
+
+
 def is_capturing() -> bool:
     """Whether this thread's work goes into a CUDA graph. Nothing runs then, and waiting would spoil the graph."""
     module = _capturing_module()
@@ -207,8 +226,7 @@ class Transfer:
         return self._copied is None or self._copied.query()
 
     def wait(self) -> Tensor:
-        if self._copied is not None and not self._copied.query():
-            self._copied.synchronize()
+        _reach(self._copied)
         return self._tensor
 
 

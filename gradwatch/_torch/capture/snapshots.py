@@ -42,7 +42,12 @@ class Snapshot:
 
 
 class Snapshots:
-    def __init__(self) -> None:
+    """Gives up, by raising OverBudget, while the step still has room for its own peak."""
+
+    def __init__(self, lasting: bool = True) -> None:
+        """Unless they are `lasting`, snapshots go before their tensors do, and only copies take memory."""
+        self._lasting = lasting
+        self._trained: dict[int, Tensor] = {}
         self._sharing: dict[int, list[weakref.ref[Snapshot]]] = {}
         self._held: list[tuple[weakref.ref[Snapshot | Tensor], torch.device, int]] = []
         self._unchecked: Counter[torch.device] = Counter()
@@ -51,11 +56,19 @@ class Snapshots:
     def take(self, tensor: Tensor, copy: bool = False) -> Snapshot:
         snapshot = Snapshot(tensor)
         sharing = self._sharing.get(snapshot.address)
+        if (
+            self._lasting
+            and isinstance(tensor, torch.nn.Parameter)
+            and tensor.requires_grad
+            and id(tensor) not in self._trained
+        ):
+            self._trained[id(tensor)] = tensor
+            self._unchecked[tensor.device] += size_of(tensor)
         if copy or not snapshot.address or (not tensor.requires_grad and tensor.numel() <= COPIED_AT_ONCE):
             self.charge(snapshot, snapshot.tensor)
             snapshot.separate()
             return snapshot
-        if not (sharing and sharing[-1]()) and not isinstance(tensor, torch.nn.Parameter):
+        if self._lasting and not (sharing and sharing[-1]()) and not isinstance(tensor, torch.nn.Parameter):
             self.charge(snapshot, snapshot.tensor)
         self._sharing.setdefault(snapshot.address, []).append(weakref.ref(snapshot))
         return snapshot
@@ -81,10 +94,17 @@ class Snapshots:
         self._unchecked[device] += size
         if self._unchecked[device] >= self._slack.get(device, 0):  # asking for the free memory is slow
             self._held = [entry for entry in self._held if entry[0]() is not None]
-            held, free = sum(entry[2] for entry in self._held if entry[1] == device), devices.free_bytes(device)
+            held = sum(entry[2] for entry in self._held if entry[1] == device)
+            free = devices.free_bytes(device) - self._gradients_to_come(device)
             self._unchecked[device], self._slack[device] = 0, free / 64
             if held > SHARE_OF_MEMORY * (held + free):
                 raise OverBudget
+
+    def _gradients_to_come(self, device: torch.device) -> int:
+        """In bytes. One that is added to an existing `.grad` is freed again before the next is made."""
+        own = [each for each in self._trained.values() if each.device == device]
+        passing = max((size_of(each) for each in own if each.grad is not None), default=0)
+        return passing + sum(size_of(each) for each in own if each.grad is None)
 
     def forget_released(self) -> None:
         alive = ((key, [each for each in references if each()]) for key, references in self._sharing.items())
