@@ -4,15 +4,21 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 
+from gradwatch._api import parse_options
 from gradwatch._core.errors import NotCheckable, foreign
+from gradwatch._core.options import SCOPES, OptionKeywords
 from gradwatch._core.summary import LEAST_COVERAGE
-from gradwatch._reporting import page
-from gradwatch._reporting.folders import Location, open_folder
+from gradwatch._core.watch import Stop
+from gradwatch._reporting import new_run_directory, page
+from gradwatch._reporting.folders import Location, is_url, open_folder
 from gradwatch._reporting.run_report import RunReport, find_runs
 from gradwatch._reporting.stored import FORMAT_VERSION
 from gradwatch._reporting.text import printable
+from gradwatch._run import run
 
 EXIT_STATUS = {"alerts": 1, "unchecked": 3, "healthy": 0}  # the worst first
 DOUBTFUL = 1
@@ -23,8 +29,58 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="gradwatch", description="Catch wrong gradients while a job trains.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_report(commands.add_parser("report", help="say whether a run's gradients were right"))
+    _add_run(commands.add_parser("run", help="watch a PyTorch script that was not edited", allow_abbrev=False))
     parsed = parser.parse_args(arguments)
     return int(parsed.command(parsed))
+
+
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Runs a script as python would, checks its gradients, and ends with the report."
+    parser.epilog = "The exit status is the script's. For several ranks: torchrun ... -m gradwatch run script.py"
+    option = partial(parser.add_argument, default=argparse.SUPPRESS)
+    option("--every-n-steps", type=int, metavar="N", help="check these steps, whatever it costs")
+    option("--budget", type=float, metavar="SHARE", help="the share of training time to spend (0.01)")
+    option("--scope", choices=SCOPES)
+    option("--paths", type=lambda text: text if text in ("auto", "all") else text.split(","), help="auto, all or a,b")
+    option("--params", action="append", metavar="GLOB", help="check only these parameters; may be repeated")
+    option("--ignore", action="append", metavar="GLOB", help="a parameter or an operation; may be repeated")
+    option("--on-alert", type=_response, metavar="ACTION", help="warn, raise, skip, stop, or as in spike=skip,zero=stop")
+    option("--log-dir", metavar="DIR", help="a path or a URL (a new folder under runs/)")
+    option("--notify", action="append", metavar="URL", help="an Apprise URL, or env:NAME")
+    option("--no-repro-bundles", dest="repro_bundles", action="store_false", help="bundles hold training data")
+    parser.add_argument("--html", metavar="FILE", help="also write the report as one page")
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, with its arguments")
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="the script, with its arguments")
+    parser.set_defaults(command=partial(_run, parser))
+
+
+def _response(text: str) -> str | dict[str, str]:
+    return {pair.partition("=")[0]: pair.partition("=")[2] for pair in text.split(",")} if "=" in text else text
+
+
+def _run(parser: argparse.ArgumentParser, parsed: argparse.Namespace) -> int:
+    words = [*(parsed.module or ()), *parsed.script]
+    if not words or not (parsed.module or Path(words[0]).exists()):
+        parser.error(f"there is no script {words[0]}" if words else "give a script, or -m and a module")
+    given = {name: value for name, value in vars(parsed).items() if name in OptionKeywords.__annotations__}
+    given["log_dir"] = log_dir = given.get("log_dir") or new_run_directory()
+    if not is_url(log_dir):  # the script may change its directory
+        given["log_dir"] = log_dir = str(Path(log_dir).expanduser().absolute())
+    html = parsed.html and Path(parsed.html).expanduser().absolute()
+    try:
+        options = parse_options(given)
+    except (TypeError, ValueError, ImportError) as error:
+        parser.error(str(error))
+
+    def finish() -> None:
+        with redirect_stdout(sys.stderr):  # the script's own output may be piped on
+            report(log_dir, html=html)
+
+    try:
+        run(words[0], bool(parsed.module), words[1:], options, finish)
+    except Stop:
+        return EXIT_STATUS["alerts"]
+    return 0
 
 
 def _add_report(parser: argparse.ArgumentParser) -> None:

@@ -147,7 +147,7 @@ class StepChecks:
         if recorder := self._checker.recorder:
             if parameters:
                 recorder.before_update(parameters)
-            recorder.paused = parameters is not None
+            recorder.is_updating = parameters is not None
 
     def leave_update(self, evaluations: int) -> Result:
         result, afterwards, self._afterwards = Result(), self._afterwards, []

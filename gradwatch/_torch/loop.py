@@ -43,6 +43,7 @@ KEPT_MICRO_BATCHES = 16
 KEPT_LATE_STEPS = 4  # whose batches are held while the host runs ahead of the device
 LONGEST_WINDOW = 1024  # backward passes without an update
 MOST_UNRECORDED = 3
+_CAPTURED = "the update was captured in a CUDA graph, whose replays gradwatch cannot see. Run some steps without it."
 
 
 def watch(module: nn.Module, optimizer: Any, options: Options, open_monitor: OpenMonitor) -> "TorchWatch":
@@ -169,6 +170,8 @@ class TorchWatch(Watch):
         """Runs `live`, by default `compute(batch)`, and keeps what is needed to run it again."""
         if self._closed or is_replaying() or not torch.is_grad_enabled() or torch.compiler.is_compiling():
             return live() if live else compute(batch)
+        if devices.is_capturing():
+            return live() if live else compute(batch)
         options = self._monitor.options
         self.begin(self._step, batch)
         part = MicroBatch(compute, own_copy(batch), options.reference and partial(options.reference, self._module))
@@ -183,10 +186,21 @@ class TorchWatch(Watch):
         self._parts.append(part)
         return result
 
+    @property
+    def writes(self) -> bool:
+        """In a distributed run only rank 0 does."""
+        return not self._monitor.rank
+
+    def adopt(self, optimizer: Optimizer) -> None:
+        for each in innermost(optimizer):
+            self._steps.adopt(each)
+
     def holds_model(self, optimizer: Optimizer) -> bool:
         return not set(map(id, self.model.parameters().values())).isdisjoint(map(id, parameters_of(optimizer)))
 
     def around_backward(self, run: Callable[[], Any]) -> Any:
+        if devices.is_capturing():
+            return run()
         if not self._is_updating:
             self._drops = False
             if self._turns.backward() == LONGEST_WINDOW:
@@ -209,6 +223,9 @@ class TorchWatch(Watch):
 
     def before_update(self, optimizer: Any, scaler: Scaler | None, scaled: bool, listed: list[Tensor] | None = None) -> bool:
         """A framework with optimizers of its own calls this and `after_update`, with their parameters `listed`."""
+        if devices.is_capturing():
+            self._monitor.notice(_CAPTURED)
+            return False
         listed, key = listed or parameters_of(optimizer), id(optimizer)
         if self._counts_steps and self._turns.starts_next_step(key):
             self._turns.end_step()

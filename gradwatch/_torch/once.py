@@ -1,5 +1,6 @@
 """`gradwatch.check` for PyTorch."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -40,7 +41,7 @@ def check_once(model: Model, part: MicroBatch, options: Options) -> tuple[Result
     if symbol := private.missing_features().get(private.RECORDING):
         return Result(skipped=[Skipped(f"this torch lacks {symbol}. Upgrade gradwatch.")]), list(parameters)
     window, total = Window(model, parameters), Result()
-    checker = Checker(model, options, on_recording=window.add)
+    checker = Checker(model, replace(options, every_n_steps=1), on_recording=window.add)  # whatever it costs
     for _ in range(MOST_TURNS):
         recorder = checker.begin(0, thorough=True)
         try:

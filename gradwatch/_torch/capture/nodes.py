@@ -37,7 +37,7 @@ class Nodes:
     def __init__(self, model: Model, sampler: Sampler | None, complete: bool) -> None:
         self.complete = complete
         """Whether every node keeps its values, or only the sampler's choice."""
-        self.snapshots = Snapshots()
+        self.snapshots = Snapshots(lasting=complete)
         self.autograd = AutogradEdges(model, self.view_of)
         self.body: list[Node] | None = None
         """While a Function's forward pass is recorded, its nodes."""
@@ -145,7 +145,7 @@ class Nodes:
         for node in list(self._holding):
             node.release()
         self._holding.clear()
-        self.snapshots = Snapshots()
+        self.snapshots = Snapshots(lasting=self.complete)
 
 
 def _view(view: Tensor, base: Tensor) -> View:

@@ -51,7 +51,7 @@ class Recorder(Listener):
         self.casts = CastCache()
         self.with_hidden_parameters: list[Node] = []
         self.seconds = 0.0
-        self.failed = self.over_budget = self.paused = False
+        self.failed = self.over_budget = self.is_updating = False
         self.detaches = False
         """Some value was taken from a tensor without its gradient, so finite differences would see more."""
         self.may_give_up = False
@@ -63,6 +63,10 @@ class Recorder(Listener):
         self._pass: LivePass | None = None
         self._busy = False
 
+    @property
+    def paused(self) -> bool:
+        return self.is_updating or devices.is_capturing()
+
     def finish(self) -> None:
         self.close()
         self.nodes.release()
@@ -71,7 +75,7 @@ class Recorder(Listener):
         """`modes` leaves torch's modes working, for work that opens listeners of its own."""
         if self.failed or self._busy:
             return None
-        start, self._busy = time.perf_counter(), True
+        start, self._busy = time.perf_counter() - devices.Waits.seconds, True
         try:
             if modes:
                 return work(*args)
@@ -86,7 +90,7 @@ class Recorder(Listener):
                 contain(error, private.RECORDING, self._report)
         finally:
             self._busy = False
-            self.seconds += time.perf_counter() - start
+            self.seconds += time.perf_counter() - devices.Waits.seconds - start
         return None
 
     def _give_up_values(self) -> None:

@@ -20,17 +20,19 @@ from gradwatch._numerics.gap import norm
 from gradwatch._numerics.tolerances import FLOAT32_UNIT, jitter
 from gradwatch._numerics.update import PATH, judge_update
 from gradwatch._numerics.verdict import Verdict
-from gradwatch._torch import private
+from gradwatch._torch import devices, private
+from gradwatch._torch.capture.steps import parameters_of
 from gradwatch._torch.model import Model
 from gradwatch._torch.replay.optimizer import OptimizerCopy, Sample
 from gradwatch._torch.replay.paths import FLOAT64, TRAINING
 from gradwatch._torch.replay.trial import Roll
-from gradwatch._torch.tensors import flatten, is_finite, relative_distance, tensors_in
+from gradwatch._torch.tensors import flatten, is_finite, relative_distance, size_of, tensors_in
 
 SAMPLE_SIZE = 2**21  # numbers of all sampled weights
 SLICE_SIZE = 2**17
 LARGEST_WHOLE = 2**24  # for an optimizer that mixes a weight's rows, such as Muon
 MOST_TENSORS = 256
+ROOM_ON_DEVICE = 8  # times the weights: for the optimizer's new state, its temporaries, and the samples
 LOST_SHARE = 0.9
 MOST_SIMULATED_STEPS = 300
 Stepped = Mapping[str, tuple[Tensor, Mapping[str, Any]]]
@@ -71,7 +73,8 @@ class UpdateCheck:
 
     def _sample(self, optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> Iterator[tuple[str, Sample]]:
         """Those that have waited longest. One with a finding stays in view."""
-        room = SAMPLE_SIZE
+        room, needed = SAMPLE_SIZE, ROOM_ON_DEVICE * sum(map(size_of, parameters_of(optimizer)))
+        on_host = any(devices.free_bytes(each) < needed for each in devices.accelerators(parameters.values()))
         for name in sorted(parameters, key=lambda name: self._checked_at.get(name, 0))[:MOST_TENSORS]:
             parameter, rows = parameters[name], None
             local, state = private.local_shard(parameter), tensors_in(dict(optimizer.state.get(parameter, {})))
@@ -83,13 +86,13 @@ class UpdateCheck:
             size = (local[rows] if rows else local).numel()
             self._checked_at[name] = self._turn
             if 0 < size <= LARGEST_WHOLE and (type(parameter) in (Tensor, nn.Parameter) or local is not parameter):
-                yield name, Sample.of(optimizer, parameter, rows)
+                yield name, Sample.of(optimizer, parameter, rows, on_host)
                 if (room := room - size) <= 0:
                     return
 
     def _judge(self, optimizer: Optimizer, twin: OptimizerCopy, samples: dict[str, Sample], is_all: bool) -> Result:
         expected = twin.step(samples, FLOAT64)
-        after = {name: Sample.of(optimizer, each.parameter, each.rows) for name, each in samples.items()}
+        after = {name: Sample.of(optimizer, each.parameter, each.rows, each.weight.is_cpu) for name, each in samples.items()}
         unit = max(_unit(each.weight) for each in samples.values())
         rerolled = cache(lambda: [twin.step(samples, FLOAT64, Roll(roll, jitter(unit))) for roll in (1, 2, 3)])
         result, findings = Result(), dict[str | None, list[Verdict]]()

@@ -35,14 +35,14 @@ class Sample:
     state: Mapping[str, Any]
 
     @classmethod
-    def of(cls, optimizer: Optimizer, parameter: Tensor, rows: slice | None) -> "Sample":
+    def of(cls, optimizer: Optimizer, parameter: Tensor, rows: slice | None, on_host: bool = False) -> "Sample":
         shape = private.local_shard(parameter).shape
 
         def take(tensor: Tensor) -> Tensor:
             tensor = private.local_shard(tensor).detach()
             if not is_ordinary(tensor):
                 raise NotCheckable("its state is held in a tensor subclass, as 8-bit optimizers do.")
-            return (tensor[rows] if rows and tensor.shape == shape else tensor).clone()
+            return (tensor[rows] if rows and tensor.shape == shape else tensor).to("cpu" if on_host else None, copy=True)
 
         state = map_tensors(take, dict(optimizer.state.get(parameter, {})))
         return cls(parameter, rows, take(parameter), take(parameter if parameter.grad is None else parameter.grad), state)

@@ -91,8 +91,9 @@ class Sandbox(Listener):
     def running(self, recorder: Listener | None = None) -> Iterator[None]:
         self._streams, self._undo, self._started, self._logged = RandomStreams(), ExitStack(), set(), set()
         with ExitStack() as stack:
-            for manager in (unheard(), torch.inference_mode(False), torch.autograd.set_multithreading_enabled(False)):
-                stack.enter_context(manager)
+            stack.enter_context(unheard())
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))  # it acts as soon as it is made
             stack.enter_context(torch.enable_grad())
             if self._is_replay:
                 stack.enter_context(replaying())

@@ -93,6 +93,7 @@ def _cut(tensor: Tensor, cuts: Cuts) -> Tensor:
 
 
 def _on_host(tensor: Tensor, cuts: Cuts) -> Tensor:
+    devices.Waits.for_stream(tensor.device)
     return copy_of(_cut(tensor.detach(), cuts), devices.CPU)
 
 

@@ -46,6 +46,7 @@ class Rotation:
         if survey := self._survey:
             total = sum(entry.size for entry in survey.values())
             self._budget = min(max(SHARE_OF_MEMORY * total, LEAST_BYTES), MOST_BYTES)
+            self._budget = min(self._budget, SHARE_OF_HOST * devices.free_bytes(devices.CPU))
             if self._done >= survey.keys():
                 self._done = set()
             seen = Counter(entry.signature for key, entry in survey.items() if key in self._done)
