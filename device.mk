@@ -1,0 +1,18 @@
+# The tests of device code. The Makefile includes this. docs/devices.md describes both targets.
+
+POSES := cuda sim mps-2.13 mps-2.14
+
+.PHONY: test-device test-gpu simulator $(POSES:%=test-as-%)
+
+# Needs Linux, g++ and a CPU-only build of torch, and fails without them. Two poses run at a time.
+test-device: simulator
+	@$(MAKE) --no-print-directory -f $(firstword $(MAKEFILE_LIST)) -o simulator -k -j2 -O $(POSES:%=test-as-%)
+
+simulator: $(VENV)/test-ready
+	@cd tests/device && $(abspath $(BIN))/python -m simulator
+
+$(POSES:%=test-as-%): test-as-%: simulator
+	GRADWATCH_TEST_DEVICE=$* OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -p no:cacheprovider --disable-warnings tests/device
+
+test-gpu: $(VENV)/test-ready
+	$(BIN)/python benchmarks/gpu.py
