@@ -73,12 +73,13 @@ def main() -> int:
         for loop in plain_loop, estimator:
             with tempfile.TemporaryDirectory() as logs:
                 weights, watcher = train(build, loop, steps, every_n_steps=INTERVAL, log_dir=logs)
-                plotted = EventAccumulator(f"{logs}/gradwatch").Reload().Scalars("gradwatch/relative_error/float64")
+                points = EventAccumulator(f"{logs}/gradwatch").Reload().Scalars("gradwatch/relative_error/float64")
+            plotted = {point.step: point.value for point in points}  # the update check writes a step's point again
             identical = weights == train(build, loop, steps)[0]
             print(
                 f"{build.__name__}, {loop.__name__}: identical {identical}, {len(watcher.alerts)} alerts, "
                 f"{len(watcher.notices)} notices, {len(plotted)} checks plotted, "
-                f"worst error {max(point.value for point in plotted):.1e}"
+                f"worst error {max(plotted.values()):.1e}"
             )
             failed |= not identical or bool(watcher.alerts) or len(plotted) != len(range(0, steps, INTERVAL))
     return int(failed)
