@@ -9,7 +9,6 @@ from gradwatch._core.checks import unmeasured
 from gradwatch._core.records import Alert
 from gradwatch._numerics.update import PATH as UPDATE
 from gradwatch._numerics.verdict import Verdict
-from gradwatch._reporting.text import printable
 from gradwatch._reporting.thinning import ThinnedCurve, Thinning, Write
 
 # TensorBoard opens on its cards in alphabetical order, so digits put these three first.
@@ -39,7 +38,7 @@ class Curves:
         self._watched: set[str] = set()
         self._alerted: set[str] = set()
         self._step = self._counted_step = -1
-        self._alerts = 0
+        self._alerts: int | None = None
         self._totals: dict[str, float] = {}
         self._worst_by_path: dict[str, Verdict] = {}
         self._error_by_parameter: dict[str, float] = {}
@@ -59,13 +58,15 @@ class Curves:
         if norms and self._spikes.admits():
             self._write(step, {"spike": max(norms)})
 
-    def count(self, step: int, alerts: int, suspicions: int) -> None:
-        """The alerts of this step, and the suspicions so far."""
+    def count(self, step: int, alerts: int | None, suspicions: int) -> None:
+        """The alerts of this step, and the suspicions so far. A step that was not checked has no count of alerts:
+        a zero there would show a lasting fault as gone."""
         if step > self._counted_step:
-            self._counted_step, self._alerts = step, 0
-        self._alerts += alerts
-        values = {ALERTS: self._alerts, SUSPICIONS: suspicions}
-        self._counts.add(self._counted_step, values, self._alerts, faulty=self._alerts > 0)
+            self._counted_step, self._alerts = step, None
+        if alerts is not None:
+            self._alerts = (self._alerts or 0) + alerts
+        values = {SUSPICIONS: suspicions} | ({} if self._alerts is None else {ALERTS: self._alerts})
+        self._counts.add(self._counted_step, values, self._alerts or 0, faulty=bool(self._alerts))
 
     def check(
         self, step: int, verdicts: Sequence[Verdict], alerts: Sequence[Alert], totals: Mapping[str, float]
@@ -115,7 +116,7 @@ class Curves:
             if each.parameter in self._watched or each.parameter in self._alerted:
                 errors[each.parameter] = max(each.gap.error, errors.get(each.parameter, 0.0))
         if errors:
-            series = {f"parameter_error/{printable(name)}": error for name, error in errors.items()}
+            series = {f"parameter_error/{name}": error for name, error in errors.items()}
             self._parameters.add(self._step, series, excess, faulty=excess > 1)
 
 

@@ -61,7 +61,10 @@ class _Sheet:
 
     def picture(self) -> Picture:
         png = io.BytesIO()
-        self.image.save(png, "PNG", compress_level=4)
+        try:
+            self.image.save(png, "PNG", compress_level=4)
+        except OSError as error:  # how Pillow says that zlib got no memory: there is no file here
+            raise MemoryError from error
         return Picture(png.getvalue(), *self.image.size)
 
 

@@ -30,7 +30,7 @@ class Picture(NamedTuple):
 
 
 def tagged(values: Mapping[str, float]) -> dict[str, float]:
-    return {PREFIX + tag: float(min(value, LARGEST_FLOAT32)) for tag, value in values.items()}
+    return {PREFIX + printable(tag): float(min(value, LARGEST_FLOAT32)) for tag, value in values.items()}
 
 
 def scatter_tag(parameter: str) -> str:

@@ -11,6 +11,7 @@ from gradwatch._numerics.gap import Kind
 class AlertGroup:
     operation: str | None
     module: str | None
+    """That of the first alert."""
     location: str | None
     first_step: int
     last_step: int
@@ -30,7 +31,9 @@ class AlertGroup:
 
 
 def cause_of(alert: Alert) -> tuple[object, ...]:
-    return alert.operation, alert.module, alert.location, alert.kind == "nonfinite", alert.path == "update"
+    """One line of code is one cause, however many layers run it."""
+    module = None if alert.operation and alert.location else alert.module
+    return alert.operation, module, alert.location, alert.kind == "nonfinite", alert.path == "update"
 
 
 def group_by_cause(alerts: Iterable[Alert]) -> list[AlertGroup]:
@@ -39,6 +42,15 @@ def group_by_cause(alerts: Iterable[Alert]) -> list[AlertGroup]:
     for alert in sorted(alerts, key=lambda alert: alert.step):
         groups.setdefault(cause_of(alert), []).append(alert)
     return [_group(each) for each in groups.values()]
+
+
+def modules_of(cause: AlertGroup, alerts: Iterable[Alert]) -> list[str]:
+    """Those in which its line was wrong."""
+    if not (cause.operation and cause.location):
+        return [cause.module] if cause.module else []
+    parameters = set(cause.parameters)
+    same_line = (each for each in alerts if (each.operation, each.location) == (cause.operation, cause.location))
+    return list(dict.fromkeys(each.module for each in same_line if each.module and each.parameter in parameters))
 
 
 def _group(alerts: list[Alert]) -> AlertGroup:

@@ -81,7 +81,7 @@ class RunLog:
             if notice.code == "spike":
                 self._curves.spike(step)
             if is_new:
-                self._curves.count(step, 0, len(self._summarise().suspicions))
+                self._curves.count(step, None, len(self._summarise().suspicions))
                 self._write_summary()
                 if self._statuses.admits():
                     self._write_status(step)

@@ -38,6 +38,13 @@ class RunReport:
         damage = [f"Passed over as damaged: line {numbers} of {alert_log.FILE_NAME}."] if numbers else []
         return wording.caveats(self.totals) + damage
 
+    @property
+    def thinning(self) -> list[str]:
+        """Or a fault that went on would seem to have ended at its last alert on record."""
+        kept, count = len(self.alerts), self.totals.alert_count
+        text = f"{kept:,} of the {count:,} alerts are on record, so a cause may have gone on after its last step here."
+        return [text] if 0 < kept < count else []
+
     def as_json(self) -> dict[str, Any]:
         return {
             "directory": str(self.folder),
@@ -50,7 +57,7 @@ class RunReport:
 
     def __str__(self) -> str:
         totals = self.totals
-        blocks = [[f"{self.folder}: {self.headline}", str(totals), *self.caveats]]
+        blocks = [[f"{self.folder}: {self.headline}", str(totals), *self.caveats, *self.thinning]]
         for number, cause in enumerate(self.causes, 1):
             heading, parameters = f"Cause {number}: {_heading(cause)}", f"parameters: {list_names(cause.parameters, 5)}"
             blocks.append([heading, parameters, *cause.message.split("\n"), f"next: {wording.next_step(cause)}"])

@@ -35,7 +35,7 @@ def _causes(groups: Sequence[AlertGroup]) -> str:
             group.steps,
             ", ".join(group.kinds),
             _text(list_names(group.parameters)),
-            _text(" in ".join(filter(None, [group.operation, group.module])) or "not found"),
+            _text(wording.place(group) or "not found"),
             list_names([str(rank) for rank in group.ranks]),
         ]
         for group in groups

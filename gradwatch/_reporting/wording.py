@@ -7,6 +7,13 @@ from gradwatch._core.summary import Summary, Suspicion, counted
 from gradwatch._reporting.bundles import REPRODUCE
 from gradwatch._reporting.grouping import AlertGroup
 
+_SYMPTOMS = {
+    "nonfinite": "NaN or Inf",
+    "sign_flip": "flipped sign",
+    "scale": "wrong scale",
+    "zero": "zero gradient",
+    "diverged": "wrong direction",
+}
 _BY_PATH = {
     "update": (
         "The gradient is not at fault: the optimizer's step is. Try it without fused= and foreach=, on contiguous "
@@ -41,10 +48,7 @@ def key_facts(summary: Summary, causes: Sequence[AlertGroup]) -> list[str]:
     """For a place with room for only a few lines."""
     facts = [f"{summary.checked_steps:,} of {summary.steps:,} steps checked, coverage {summary.coverage_text}"]
     if causes:
-        first = causes[0]
-        more = f" (the first of {len(causes)} causes)" if len(causes) > 1 else ""
-        place = [first.location.rpartition("/")[2]] if first.location else []
-        facts = [", ".join([title(first), *place]) + more, list_names(first.parameters, 1), *facts, *summary.doubts]
+        facts = [first_cause(causes), list_names(causes[0].parameters, 1), *facts, *summary.doubts]
     return facts
 
 
@@ -59,8 +63,26 @@ def caveats(summary: Summary) -> list[str]:
 
 
 def title(cause: AlertGroup) -> str:
-    place = cause.operation or ("the optimizer's update" if cause.paths == ["update"] else None)
-    return ", ".join(cause.kinds) + (f" in {place}" if place else "")
+    is_update = cause.paths == ["update"]
+    where = cause.operation or ("the optimizer's update" if is_update else None)
+    symptoms = _SYMPTOMS | {"zero": "no movement"} if is_update else _SYMPTOMS
+    text = ", ".join(symptoms.get(kind, kind) for kind in cause.kinds) + (f" in {where}" if where else "")
+    return text[:1].upper() + text[1:]
+
+
+def first_cause(causes: Sequence[AlertGroup]) -> str:
+    first, more = causes[0], f" (the first of {len(causes)} causes)" * (len(causes) > 1)
+    return ", ".join(filter(None, [title(first), _file_and_line(first)])) + more
+
+
+def place(cause: AlertGroup) -> str:
+    if cause.operation and cause.location:
+        return f"{cause.operation}, {_file_and_line(cause)}"
+    return " in ".join(filter(None, [cause.operation, cause.module]))
+
+
+def _file_and_line(cause: AlertGroup) -> str | None:
+    return cause.location and cause.location.rpartition("/")[2]
 
 
 def evidence(cause: AlertGroup) -> list[str]:

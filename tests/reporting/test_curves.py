@@ -210,7 +210,7 @@ def test_the_first_cards_count_alerts_and_suspicions(tmp_path):
     monitor.close()
     curves = logs.scalars(tmp_path)
     assert sorted(curves)[:2] == ["gradwatch/1_alerts", "gradwatch/2_suspicions"]
-    assert curves["gradwatch/1_alerts"] == {0: 0, 1: 3, 2: 0, 3: 0}
+    assert curves["gradwatch/1_alerts"] == {0: 0, 1: 3, 3: 0}  # step 2 was not checked
     assert curves["gradwatch/2_suspicions"] == {0: 0, 1: 0, 2: 1, 3: 1}
 
 

@@ -59,6 +59,23 @@ def page_of(browser, tmp_path):
     return page_of
 
 
+def test_one_line_in_many_layers_is_one_cause_with_every_alert_marked(page_of):
+    monitor, names, steps = monitor_in("run"), ["first.weight", "second.weight"], range(0, 300, 10)
+    for step in steps:
+        faults = list(map(flipped, names))
+        causes = [Cause("ldexp", name.partition(".")[0], "/code/model.py:13") for name in names]
+        findings = [Finding([fault], cause) for fault, cause in zip(faults, causes, strict=True)]
+        monitor.settle([monitor.conclude(step, Result(faults, findings, covered=set(names)), names)])
+    monitor.close()
+    page = page_of("run", 1)
+    assert page.each("header .lead") == ["Flipped sign in ldexp, model.py:13"]
+    assert page.each(".causes h3") == ["1. Flipped sign in ldexp"]
+    assert page.facts(".causes")["Modules"] == "first, second"
+    assert len(monitor.alerts) < 60
+    assert page.each(".causes > .note")[0].startswith(f"{len(monitor.alerts)} of the 60 alerts are on record")
+    assert len(page.each(".charts figure:first-child line.alert")) == len(steps)
+
+
 def test_the_page_tells_a_runs_story_in_order(tmp_path, page_of):
     monitor = monitor_in("run")
     monitor.declare(NAMES)

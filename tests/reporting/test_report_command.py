@@ -53,7 +53,7 @@ def test_alerts_are_grouped_by_cause(tmp_path, report):
         [None, 4, 4, ["nonfinite"], [0], ["head.weight"], 1],
     ]
     text = report(tmp_path)[1]
-    assert "first at step 1" in text and "Cause 1: sign_flip in mul, steps 1 to 3, on rank 0, 1, 6 alerts" in text
+    assert "first at step 1" in text and "Cause 1: Flipped sign in mul, steps 1 to 3, on rank 0, 1, 6 alerts" in text
 
 
 def test_a_run_that_checked_nothing_does_not_pass(tmp_path, report):

@@ -7,6 +7,7 @@ from itertools import cycle
 
 from gradwatch._core.records import Alert
 from gradwatch._reporting.axes import step_ticks, ticks
+from gradwatch._reporting.curves import ALERTS
 from gradwatch._reporting.heat_map import COLOURS, WRONG
 from gradwatch._reporting.page.markup import Markup, tag
 
@@ -40,7 +41,8 @@ CHARTS = (
 
 
 def figures(curves: Mapping[str, Curve], alerts: Sequence[Alert]) -> Iterator[Markup]:
-    alerted = {alert.step for alert in alerts}
+    # The curve knows of the repeats that the record leaves out.
+    alerted = {alert.step for alert in alerts} | {step for step, count in curves.get(ALERTS, {}).items() if count}
     steps = [*alerted, *(step for curve in curves.values() for step in curve)]
     for chart in CHARTS:
         series = {
@@ -100,7 +102,7 @@ def _figure(
     parts += _dots(axes, spikes, SPIKE_COLOUR, 4)
     marks = sorted({round(axes.x(step)) for step in alerted})
     parts += [tag("line", x1=x, x2=x, y1=2, y2=TOP - 5, stroke=COLOURS[WRONG], class_="alert") for x in marks]
-    keys |= ({"spike": SPIKE_COLOUR} if spikes else {}) | ({"alert on record": COLOURS[WRONG]} if marks else {})
+    keys |= ({"spike": SPIKE_COLOUR} if spikes else {}) | ({"alert": COLOURS[WRONG]} if marks else {})
     legend = [tag("span", tag("i", style=f"background: {colour}"), f" {name}") for name, colour in keys.items() if name]
     picture = tag("svg", parts, viewBox=f"0 0 {WIDTH} {HEIGHT}", role="img", aria_label=chart.title)
     return tag("figure", tag("figcaption", chart.title), picture, tag("p", legend, class_="legend"))

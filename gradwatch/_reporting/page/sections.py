@@ -3,10 +3,10 @@
 import base64
 from collections.abc import Iterator, Sequence
 
-from gradwatch._core.records import list_names
+from gradwatch._core.records import Alert, list_names
 from gradwatch._core.summary import Summary, Suspicion, counted, some_of
 from gradwatch._reporting import events, layer_log, wording
-from gradwatch._reporting.grouping import AlertGroup
+from gradwatch._reporting.grouping import AlertGroup, modules_of
 from gradwatch._reporting.page import charts, layer_map
 from gradwatch._reporting.page.markup import Content, Markup, tag
 from gradwatch._reporting.run_report import RunReport
@@ -18,8 +18,8 @@ NAMED_PARAMETERS = 4
 def story(run: RunReport) -> Iterator[Markup]:
     totals, logged = run.totals, events.read(run.folder)
     yield _verdict(run)
-    causes = [_cause(number, cause, logged) for number, cause in enumerate(run.causes, 1)]
-    yield from _section("causes", "Causes", causes)
+    causes = [_cause(number, cause, run.alerts, logged) for number, cause in enumerate(run.causes, 1)]
+    yield from _section("causes", "Causes", causes, " ".join(run.thinning) or None)
     preface = "Each is often a bug, and sometimes meant."
     yield from _section("suspicions", "Suspicions", list(map(_suspicion, totals.suspicions)), preface)
     yield from _section("coverage", "What was covered", list(_coverage(totals, logged)))
@@ -49,17 +49,19 @@ def _verdict(run: RunReport) -> Markup:
         "header",
         tag("p", "gradwatch report of ", tag("code", str(run.folder)), class_="note"),
         tag("h1", run.headline),
+        tag("p", wording.first_cause(run.causes), class_="lead") if run.causes else None,
         [tag("p", line) for line in run.caveats],
         _facts(figures),
         class_=wording.tone(totals),
     )
 
 
-def _cause(number: int, cause: AlertGroup, logged: events.Logged) -> Markup:
+def _cause(number: int, cause: AlertGroup, alerts: Sequence[Alert], logged: events.Logged) -> Markup:
+    modules = modules_of(cause, alerts)
     facts: dict[str, Content] = {
         "Operator": tag("code", cause.operation) if cause.operation else "not found",
         "Line": cause.location and tag("code", cause.location),
-        "Module": cause.module and tag("code", cause.module),
+        "Module" + "s" * (len(modules) > 1): _names(modules, len(modules)) if modules else None,
         "Compared with": ", ".join(path for path in cause.paths if path != "sentinel"),
         "Rank": list_names([str(rank) for rank in cause.ranks], 8) if cause.ranks != [0] else None,
         "Parameters": _names(cause.parameters, len(cause.parameters)),
