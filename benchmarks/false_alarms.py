@@ -1,10 +1,13 @@
 """Counts alerts on healthy training: small models trained until their gradients are noise, and pretrained ones.
 
-usage: python benchmarks/false_alarms.py {soak,pretrained} [--device cuda] [--steps N]
+usage: python benchmarks/false_alarms.py {soak,optimizers,pretrained} [--device cuda] [--steps N]
 """
 
 import argparse
 import itertools
+import logging
+import warnings
+from collections import Counter
 from functools import partial
 
 import models
@@ -13,6 +16,8 @@ import torch.nn.functional as F
 from sklearn.datasets import load_diabetes, load_digits
 from timing import Loop
 from torch import nn
+
+NEED_OTHER_LOOPS = ("Optimizer", "LBFGS", "SparseAdam")  # the tests have these
 
 
 def digits(*layers):
@@ -48,7 +53,7 @@ def regression():
     return nn.Linear(10, 1), lambda m, b: F.mse_loss(m(b[0]), b[1]), (20 * x, y[:, None] / 100)
 
 
-def train(build, device, dtype, steps, rate, **options):
+def train(build, device, dtype, steps, rate, optimizer=None, **options):
     model, loss_fn, batch = models.on_device(build, device)
 
     def in_precision(model, batch):
@@ -56,28 +61,48 @@ def train(build, device, dtype, steps, rate, **options):
             return loss_fn(model, batch)
 
     loop = Loop(model, in_precision, batch, rate=rate)
-    with loop.watched(every_n_steps=1, **options) as watch:
+    if optimizer:
+        loop.optimizer = optimizer(
+            [each for each in model.parameters() if each.dim() == 2 or optimizer.__name__ != "Muon"]
+        )
+        loop.optimizer.seconds = 0
+        model.requires_grad_(False)
+        for each in loop.optimizer.param_groups[0]["params"]:
+            each.requires_grad_()
+    with loop.watched(**{"every_n_steps": 1, **options}) as watch:
         for _ in range(steps):
             loop.step(watch)
+    suspicions = Counter()
+    for each in watch.state_dict()["suspicions"].values():
+        suspicions[each["code"]] += each["count"]
     name, checked = getattr(build, "func", build).__name__, watch.state_dict()["checked_steps"]
-    print(f"{name} {dtype} {options['scope']}: {len(watch.alerts)} alerts in {checked} checked steps", flush=True)
-    return checked, len(watch.alerts)
+    label = f"{name} {dtype} {optimizer.__name__ if optimizer else options['scope']}"
+    print(f"{label}: {len(watch.alerts)} alerts in {checked} checked steps, suspicions {dict(suspicions)}", flush=True)
+    for alert in watch.alerts[:1]:
+        print(alert)
+    return checked, len(watch.alerts), suspicions["spike"], steps
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("group", choices=["soak", "pretrained"])
+    parser.add_argument("group", choices=["soak", "optimizers", "pretrained"])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--steps", type=int, default=1000, help="for each small model and precision")
     options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
     if options.group == "soak":
-        runs = [(build, options.steps, 0.02, "step") for build in (mlp, cnn, gru, gpt, regression)]
-        runs += [(build, options.steps // 2, 0.02, "operators") for build in (mlp, cnn, gpt, regression)]
+        runs = [(build, options.steps, 0.02, "step", None) for build in (mlp, cnn, gru, gpt, regression)]
+        runs += [(build, options.steps // 2, 0.02, "operators", None) for build in (mlp, cnn, gpt, regression)]
+    elif options.group == "optimizers":
+        names = [name for name in torch.optim.__all__ if name[0].isupper() and name not in NEED_OTHER_LOOPS]
+        runs = [(cnn, options.steps // 10, 0.02, "step", getattr(torch.optim, name)) for name in names]
     else:
-        builds = partial(models.distilgpt2, 1, 32), partial(models.resnet50, 4, 64), models.whisper_tiny
-        runs = [(build, steps, 1e-5, scope) for build in builds for scope, steps in (("step", 1), ("operators", 3))]
+        builds = partial(models.distilgpt2, 2, 32), partial(models.resnet50, 4, 64), partial(models.distilbert, 2, 32)
+        scopes = ("step", options.steps // 200), ("operators", options.steps // 50)
+        runs = [(build, steps, 5e-5, scope, None) for build in builds for scope, steps in scopes]
     results = [
-        train(build, options.device, dtype, steps, rate, scope=scope)
-        for (build, steps, rate, scope), dtype in itertools.product(runs, ("float32", "bfloat16"))
+        train(build, options.device, dtype, steps, rate, optimizer, scope=scope)
+        for (build, steps, rate, scope, optimizer), dtype in itertools.product(runs, ("float32", "bfloat16"))
     ]
-    print("{1} alerts in {0} checked steps".format(*map(sum, zip(*results, strict=True))))
+    print("{1} alerts in {0} checked steps; {2} spikes in {3} steps".format(*map(sum, zip(*results, strict=True))))

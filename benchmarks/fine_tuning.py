@@ -1,86 +1,52 @@
-"""Fine-tunes pretrained models with gradwatch's defaults, and sets its `overhead` tag against an outside clock.
+"""Fine-tunes pretrained models with gradwatch's defaults until the budget has paid for ten checks.
 
-usage: python benchmarks/fine_tuning.py [--device cuda] [--steps N] [--no-allowance]
+usage: python benchmarks/fine_tuning.py [--device cuda] [--checks N] [--only NAME]
 
-A short run stays within the start-up allowance. With --no-allowance it behaves as a long run does after that.
-
-The outside clock is a sampling profiler: a thread that notes, every ten milliseconds, whether the training thread
-is inside gradwatch's code, and whether gradwatch's worker is busy. Comparing whole steps cannot resolve 1% here.
+The clock is outside gradwatch. A checked step and the one after it cost what they take beyond the median of the
+unchecked steps around them, so cold caches count. An unchecked step costs the time in the optimizer's hooks.
 """
 
 import argparse
 import statistics
-import sys
-import tempfile
-import threading
-import time
-from pathlib import Path
+from functools import partial
 
 import models
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from timing import Loop
 
-import gradwatch
-from gradwatch import schedule
+from gradwatch._core import schedule
 
-# Frames of these functions wait for training's own work.
-PASS_THROUGH = {"forward", "<lambda>", "_run", "run", "call", "__torch_function__", "_apply", "listen", "tapped"}
-PASS_THROUGH |= {"_on_backward", "_follow_backward", "_on_total_norm"}
+BUILDS = {"distilgpt2": partial(models.distilgpt2, 4, 64), "resnet50": partial(models.resnet50, 8, 128)}
 
 
-class OutsideClock(threading.Thread):
-    def __init__(self):
-        super().__init__()
-        self.seconds, self.running = 0.0, True
-
-    def run(self):
-        last = time.perf_counter()
-        while self.running:
-            time.sleep(0.01)
-            now = time.perf_counter()
-            self.seconds += (now - last) * any(map(self.is_busy, sys._current_frames().values()))
-            last = now
-
-    @staticmethod
-    def is_busy(frame):
-        while frame:
-            code = frame.f_code
-            if code.co_name == "wait":
-                return False
-            if code.co_filename.startswith(gradwatch.__path__[0]) and code.co_name not in PASS_THROUGH:
-                return True
-            frame = frame.f_back
-        return False
-
-
-def measure(build, device, steps):
-    loop = Loop(*models.on_device(build, device), clip=True)
+def measure(name, device, checks):
+    loop, steps = Loop(*models.on_device(BUILDS[name], device), clip=True), []
     loop.step()
-    before = [loop.step() for _ in range(4)]
-    anomaly, logger = loop.under_detect_anomaly(), loop.with_norm_logger()
-    with tempfile.TemporaryDirectory() as directory:
-        (clock := OutsideClock()).start()
-        with loop.watched(log_dir=directory) as watch:
-            total = sum(loop.step(watch) for _ in range(steps))
-        clock.running = False
-        clock.join()
-        tag = EventAccumulator(str(Path(directory, "gradwatch"))).Reload().Scalars("gradwatch/overhead")[-1].value
-    bare = statistics.median(before + [loop.step() for _ in range(4)])
-    anomaly, logger = anomaly / bare, logger / bare
-    training = total - clock.seconds
-    print(f"{build.__name__}: a bare step takes {bare:.2f} s; {len(watch.alerts)} alerts in {steps} steps")
-    print(f"  overhead tag {tag:.2%}; outside clock {clock.seconds / training:.2%} ({clock.seconds:.1f} s)")
-    print(f"  beyond the start-up allowance: {max(clock.seconds - schedule.STARTUP_SECONDS, 0) / training:.2%}")
-    print(f"  whole run / bare steps: {total / steps / bare:.3f}")
-    print(f"  detect_anomaly: {anomaly:.3f}; per-parameter norm logger: {logger:.3f}", flush=True)
+    with loop.watched() as watch:
+        count = 0
+        while count <= checks or any(checked for *_, checked in steps[-4:]):
+            seconds, before, count = loop.step(watch), count, watch.state_dict()["checked_steps"]
+            steps.append((seconds, loop.seconds_in_hooks, count > before))
+        own = watch.state_dict()["seconds"]
+    marks = [index for index, (*_, checked) in enumerate(steps) if checked]
+    costs = []
+    for index, (seconds, hooks, _) in enumerate(steps):
+        around = [each[0] - each[1] for each in steps[max(index - 6, 0) : index + 7] if not each[2]]
+        costs.append(seconds - statistics.median(around) if {index, index - 1} & set(marks) else hooks)
+    training = sum(each[0] for each in steps) - sum(costs)
+    print(
+        f"{name}: {len(steps)} steps of {training / len(steps):.2f} s, {len(marks)} checked, {len(watch.alerts)} alerts"
+    )
+    print(f"  outside clock: {sum(costs) / training:.2%}; gradwatch's own: {own['own'] / own['training']:.2%}")
+    print(f"  the first check took {costs[0]:.1f} s, and the others {statistics.median(costs[i] for i in marks):.2f} s")
+    print(f"  coverage at the end: {watch.state_dict()['coverage_sum'] / watch.state_dict()['checks']:.0%}", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--no-allowance", action="store_true")
+    parser.add_argument("--checks", type=int, default=10)
+    parser.add_argument("--only", choices=BUILDS)
     options = parser.parse_args()
-    schedule.STARTUP_SECONDS *= not options.no_allowance
-    for build in (models.distilgpt2, models.resnet50):
-        measure(build, options.device, options.steps)
+    schedule.STARTUP_SECONDS = 0  # so that the run behaves as a long one does, once those are spent
+    for name in [options.only] if options.only else BUILDS:
+        measure(name, options.device, options.checks)

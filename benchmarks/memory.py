@@ -1,4 +1,4 @@
-"""Peak memory under operator checks, growth over 1,000 checks, and scaling with the number of parameters. Linux only.
+"""Peak memory under operator checks, and growth over 300 checks. Linux only.
 
 usage: MALLOC_MMAP_THRESHOLD_=65536 python benchmarks/memory.py
 That setting makes glibc return freed tensors at once, so that resident memory shows what is in use.
@@ -28,8 +28,8 @@ def growth():
     loop = Loop(*models.small_gpt(layers=1, width=32, batch=4, length=16, vocabulary=64))
     for scope in ("step", "operators"):
         with loop.watched(every_n_steps=1, scope=scope) as watch:
-            sizes = [(loop.step(watch), resident())[1] for _ in range(1100)]
-        print(f"{scope}: memory after 1,100 checks / after 100: {sizes[-1] / sizes[99]:.4f}", flush=True)
+            sizes = [(loop.step(watch), resident())[1] for _ in range(400)]
+        print(f"{scope}: memory after 400 checks / after 100: {sizes[-1] / sizes[99]:.4f}", flush=True)
 
 
 def peaks(build, scopes, steps):
@@ -40,7 +40,7 @@ def peaks(build, scopes, steps):
     bare, bare_seconds = peak(loop.step)
     results = {}
     for scope in scopes:
-        with loop.watched(every_n_steps=1, scope=scope, paths=["float64"]) as watch:
+        with loop.watched(every_n_steps=1, scope=scope) as watch:
             checked, seconds = peak(lambda: statistics.median(loop.step(watch) for _ in range(steps)))
         results[scope] = (checked - idle) / (bare - idle), checked - bare, seconds - bare_seconds
     return results
@@ -51,9 +51,3 @@ if __name__ == "__main__":
     for build in (partial(models.distilgpt2, 4), partial(models.resnet50, 8)):
         ratio = peaks(build, ["operators"], steps=5)["operators"][0]
         print(f"{build.func.__name__}: peak with operator checks / bare peak: {ratio:.3f}", flush=True)
-    small, large = (
-        peaks(partial(models.small_gpt, n, batch=4, vocabulary=64), ["operators", "step"], 3) for n in (2, 20)
-    )
-    for scope in small:
-        memory, seconds = (large[scope][i] / small[scope][i] for i in (1, 2))
-        print(f"{scope}, 10x the parameters: {memory:.1f}x the extra memory, {seconds:.1f}x the extra time")

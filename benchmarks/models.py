@@ -67,6 +67,16 @@ def distilgpt2(batch=8, length=128):
     return transformers.AutoModelForCausalLM.from_pretrained(name).train(), own_loss, {"input_ids": ids, "labels": ids}
 
 
+def distilbert(batch=8, length=128):
+    import transformers
+
+    name = "distilbert/distilbert-base-uncased"
+    text = "\n".join(filter(None, (each.__doc__ for each in vars(nn).values())))
+    ids = transformers.AutoTokenizer.from_pretrained(name)(text[: 8 * batch * length], return_tensors="pt").input_ids
+    data = {"input_ids": ids[0, : batch * length].view(batch, length), "labels": torch.arange(batch) % 2}
+    return transformers.AutoModelForSequenceClassification.from_pretrained(name).train(), own_loss, data
+
+
 def resnet50(batch=16, side=160):
     import transformers
     from sklearn.datasets import load_sample_images

@@ -19,45 +19,46 @@ def bare_pass(model, loss_fn, batch):
     return now() - start
 
 
+def fixed_cost(device):
+    """What a tiny model feels."""
+    loop, extra = Loop(torch.nn.Linear(4, 4).to(device), lambda m, b: m(b).sum(), torch.ones(4, device=device)), []
+    for _ in range(5):
+        bare = statistics.median(loop.step() for _ in range(1000))
+        with loop.watched(every_n_steps=10**9) as watch:
+            extra.append(statistics.median(loop.step(watch) for _ in range(1000)) - bare)
+    print(f"the fixed cost of an unchecked step: {1e6 * statistics.median(extra):.0f} microseconds", flush=True)
+
+
 def measure(build, device, rounds):
     model, loss_fn, batch = models.on_device(build, device)
     wide = copy.deepcopy(model).double()
     wide_batch = torch.utils._pytree.tree_map(lambda t: t.double() if t.is_floating_point() else t, batch)
-    # One loop serves both sides, so that both have the same memory; each ratio pairs neighbouring steps.
-    loop, unchecked, own, peers = Loop(model, loss_fn, batch), [], [], []
+    loop, unchecked, checked = Loop(model, loss_fn, batch), [], []
     loop.step()
-    with loop.watched(every_n_steps=10**9, paths=["float64"]) as watch:
+    with loop.watched(every_n_steps=10**9) as watch:
         loop.step(watch)
-        hooks = loop.optimizer._optimizer_step_pre_hooks, loop.optimizer._optimizer_step_post_hooks
         for _ in range(rounds):
-            loop.optimizer._optimizer_step_pre_hooks, loop.optimizer._optimizer_step_post_hooks = {}, {}
-            bare = loop.step()
-            loop.optimizer._optimizer_step_pre_hooks, loop.optimizer._optimizer_step_post_hooks = hooks
-            before = watch.state_dict()["seconds"]["own"]
-            unchecked.append(loop.step(watch) / bare)
-            own.append(1 + (watch.state_dict()["seconds"]["own"] - before) / bare)
-    for _ in range(3):
-        bare = loop.step()
-        peers.append((loop.under_detect_anomaly() / bare, loop.with_norm_logger() / bare))
-    checked = []
-    with loop.watched(every_n_steps=1) as watch:
-        loop.step(watch)  # the first check also takes finite differences
-        for _ in range(5):
-            passes = bare_pass(model, loss_fn, batch) + bare_pass(wide, loss_fn, wide_batch)
-            checked.append(loop.step(watch) / (bare + passes))
-    anomaly, logger = map(statistics.median, zip(*peers, strict=True))
-    spread = statistics.stdev(unchecked) * 1.25 / rounds**0.5
+            seconds = loop.step(watch)
+            unchecked.append(seconds / (seconds - loop.seconds_in_hooks))
+    with loop.watched(every_n_steps=2) as watch:
+        for _ in range(rounds // 3):
+            seconds, bare = loop.step(watch), loop.step(watch) - loop.seconds_in_hooks
+            checked.append((seconds + loop.seconds_in_hooks, bare))
+    wide_pass = statistics.median(bare_pass(wide, loss_fn, wide_batch) for _ in range(4))
+    bare = statistics.median(each[1] for each in checked)
+    first, *later = (each[0] / (bare + wide_pass) for each in checked)
+    anomaly = statistics.median(loop.under_detect_anomaly() / loop.step() for _ in range(3))
     print(f"{build.__name__}: a bare step takes {bare:.2f} s; {len(watch.alerts)} alerts")
-    print(f"  unchecked step / bare step: {statistics.median(unchecked):.4f} ± {spread:.4f}")
-    print(f"  the same by gradwatch's own clock: {statistics.median(own):.4f}")
-    print(f"  checked step / (bare step + repeat + float64 pass): {statistics.median(checked):.2f}")
-    print(f"  detect_anomaly: {anomaly:.3f}; per-parameter norm logger: {logger:.3f}", flush=True)
+    print(f"  unchecked step / bare step: {statistics.median(unchecked):.4f}")
+    print(f"  checked step / (bare step + float64 pass): {statistics.median(later):.2f}; the first: {first:.2f}")
+    print(f"  detect_anomaly: {anomaly:.2f}", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--rounds", type=int, default=24)
     options = parser.parse_args()
+    fixed_cost(options.device)
     for build in (models.resnet18, models.small_gpt):
         measure(build, options.device, options.rounds)

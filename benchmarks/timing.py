@@ -1,6 +1,7 @@
 """A training loop that times its steps, bare or under one of the tools that are compared."""
 
 import contextlib
+import inspect
 import tempfile
 import time
 import warnings
@@ -10,20 +11,30 @@ import torch
 import gradwatch
 
 
+class TimedAdamW(torch.optim.AdamW):
+    """Times its own work. The rest of a call of `step` is spent in hooks, which is where gradwatch works."""
+
+    @torch.no_grad()
+    def step(self):
+        start = now()
+        inspect.unwrap(torch.optim.AdamW.step)(self)
+        self.seconds = now() - start
+
+
 class Loop:
     def __init__(self, model, loss_fn, batch, clip=False, rate=1e-5):
         self.model, self.loss_fn, self.batch, self.clip = model, loss_fn, batch, clip
-        self.optimizer = torch.optim.AdamW(model.parameters(), rate)
+        self.optimizer = TimedAdamW(model.parameters(), rate)
 
-    def step(self, watch=None, before_update=None):
+    def step(self, watch=None):
         start = now()
         self.optimizer.zero_grad()
         (watch.forward(self.loss_fn, self.batch) if watch else self.loss_fn(self.model, self.batch)).backward()
-        if before_update:
-            before_update()
         if self.clip:
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        stepping = now()
         self.optimizer.step()
+        self.seconds_in_hooks = now() - stepping - self.optimizer.seconds
         return now() - start
 
     @contextlib.contextmanager
@@ -38,11 +49,6 @@ class Loop:
             warnings.simplefilter("ignore")
             with torch.autograd.detect_anomaly():
                 return self.step()
-
-    def with_norm_logger(self):
-        return self.step(
-            before_update=lambda: [p.grad.norm().item() for p in self.model.parameters() if p.grad is not None]
-        )
 
 
 def now():

@@ -44,7 +44,9 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     option("--paths", type=lambda text: text if text in ("auto", "all") else text.split(","), help="auto, all or a,b")
     option("--params", action="append", metavar="GLOB", help="check only these parameters; may be repeated")
     option("--ignore", action="append", metavar="GLOB", help="a parameter or an operation; may be repeated")
-    option("--on-alert", type=_response, metavar="ACTION", help="warn, raise, skip, stop, or as in spike=skip,zero=stop")
+    option(
+        "--on-alert", type=_response, metavar="ACTION", help="warn, raise, skip, stop, or as in spike=skip,zero=stop"
+    )
     option("--log-dir", metavar="DIR", help="a path or a URL (a new folder under runs/)")
     option("--notify", action="append", metavar="URL", help="an Apprise URL, or env:NAME")
     option("--no-repro-bundles", dest="repro_bundles", action="store_false", help="bundles hold training data")

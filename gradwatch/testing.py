@@ -36,10 +36,14 @@ def assert_gradients(function: Callable[..., Any], *inputs: Any) -> None:
 
     def weighted_sum(_: None) -> Tensor:
         given = [leaves[i].clone() if i in leaves else each for i, each in enumerate(inputs)]
-        outputs = [each for each in private.tree_leaves(function(*given)) if isinstance(each, Tensor) and each.requires_grad]
+        outputs = [
+            each for each in private.tree_leaves(function(*given)) if isinstance(each, Tensor) and each.requires_grad
+        ]
         if not outputs:
             raise AssertionError("no output of the function has a gradient")
-        weighted = [(each * (uniform(each, i) + 0.25).to(each.dtype)).real.float().sum() for i, each in enumerate(outputs)]
+        weighted = [
+            (each * (uniform(each, i) + 0.25).to(each.dtype)).real.float().sum() for i, each in enumerate(outputs)
+        ]
         return torch.stack(weighted).sum()
 
     options = Options(paths=["float64", "finite_difference"])

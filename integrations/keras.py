@@ -65,7 +65,9 @@ class _Scaler:
         return float(self.scale(torch.ones(())))
 
 
-def _apply(watch: TorchWatch, optimizer: Any, proceed: Callable[..., Any], gradients: Any, variables: Any = None) -> Any:
+def _apply(
+    watch: TorchWatch, optimizer: Any, proceed: Callable[..., Any], gradients: Any, variables: Any = None
+) -> Any:
     listed: list[Tensor] = [each.value for each in variables or optimizer._trainable_variables]
     scales = isinstance(optimizer, keras.optimizers.LossScaleOptimizer) or optimizer.loss_scale_factor is not None
     drops = watch.before_update(optimizer, _Scaler(optimizer) if scales else None, scales, listed)

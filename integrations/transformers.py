@@ -65,7 +65,9 @@ def _calling_trainer() -> Any:
     return frame and frame.f_locals["self"]
 
 
-def _compute_loss(watch: TorchWatch, live: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+def _compute_loss(
+    watch: TorchWatch, live: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
+) -> Any:
     def compute(batch: Any) -> Any:
         return live(model, batch, *args, **kwargs)
 

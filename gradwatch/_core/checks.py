@@ -117,7 +117,9 @@ class Runner(Generic[Recording]):
         total = Result()
         for row, check in self._checks:
             if self._is_due(row, request):
-                with contained(f"the {row.name} check", lambda notice: total.add(Result(notices=[notice], failed=True))):
+                with contained(
+                    f"the {row.name} check", lambda notice: total.add(Result(notices=[notice], failed=True))
+                ):
                     result = check.run(recording, request)
                     total.add(result)
                     if any(not finding.cause.deliberate for finding in result.findings):

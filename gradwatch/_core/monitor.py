@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any, Protocol
 
 from gradwatch._core.checks import RARE_CHECKS, Result
@@ -20,6 +21,7 @@ MOST_NOTICES = 100
 LISTED_PARAMETERS = 20
 MOST_REASONS = 20
 STATE_VERSION = 1
+SYMPTOMS = ("no_gradient", "vanishing")  # no news for a parameter whose alert has named the cause
 
 
 class Output(Protocol):
@@ -101,6 +103,12 @@ class Monitor:
     def conclude(
         self, step: int, result: Result, trained: Sequence[str] | None = None, selected: Collection[str] | None = None
     ) -> Outcome:
+        if any(notice.code in SYMPTOMS for notice in result.notices):
+            alerted = {alert.parameter for alert in self.alerts}
+            news = [
+                each for each in result.notices if each.code not in SYMPTOMS or not alerted.issuperset(each.parameters)
+            ]
+            result = replace(result, notices=news)
         return conclude(result, self.options, step, self.rank, self.bundles, trained, selected)
 
     def settle(self, outcomes: Sequence[Outcome]) -> Action:

@@ -124,7 +124,9 @@ def _coverage(result: Result, options: Options, trained: Sequence[str], selected
         elif name in blind:
             missing.setdefault(_TOO_NOISY, []).append(name)
         elif name not in result.covered:
-            missing.setdefault(reasons.get(name, general) if options.has_independent_path else _NOT_INDEPENDENT, []).append(name)
+            missing.setdefault(
+                reasons.get(name, general) if options.has_independent_path else _NOT_INDEPENDENT, []
+            ).append(name)
     uncovered = [Skipped(reason, None, tuple(names)) for reason, names in missing.items()]
     return Coverage(len(trained) - sum(map(len, missing.values())), uncovered)
 

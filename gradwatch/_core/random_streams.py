@@ -75,7 +75,9 @@ class RandomStreams:
             for value in values:
                 kind = type(value)
                 if issubclass(kind, np.random.Generator | np.random.RandomState | random.Random):
-                    if kind is not random.SystemRandom and (hasattr(value, "gauss_next") or not isinstance(value, random.Random)):  # else still being made
+                    if kind is not random.SystemRandom and (
+                        hasattr(value, "gauss_next") or not isinstance(value, random.Random)
+                    ):  # else still being made
                         self.save(value)
                 elif kind in (BuiltinMethodType, MethodType):
                     following.append(value.__self__)

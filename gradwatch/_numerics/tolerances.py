@@ -41,4 +41,10 @@ def jitter(unit: float) -> float:
 
 def half_steps(unit: float) -> tuple[float, ...]:
     """For finite differences at training's precision, relative to the input's size. The first is tried first."""
-    return (2.0**-3, 2.0**-5) if unit > 2.0**-10 else (2.0**-5, 2.0**-7) if unit > FLOAT32_UNIT else (2.0**-8, 2.0**-12, 2.0**-5)
+    return (
+        (2.0**-3, 2.0**-5)
+        if unit > 2.0**-10
+        else (2.0**-5, 2.0**-7)
+        if unit > FLOAT32_UNIT
+        else (2.0**-8, 2.0**-12, 2.0**-5)
+    )

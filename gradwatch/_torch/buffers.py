@@ -19,7 +19,9 @@ class BufferBackup:
 
     def save(self) -> None:
         buffers = ((module, name, getattr(module, name, None)) for module, name in self._places)
-        self._saved = [(m, name, b.detach().clone()) for m, name, b in buffers if b is not None and not nn.parameter.is_lazy(b)]
+        self._saved = [
+            (m, name, b.detach().clone()) for m, name, b in buffers if b is not None and not nn.parameter.is_lazy(b)
+        ]
 
     def repair(self) -> None:
         with torch.no_grad():

@@ -105,7 +105,11 @@ class StepChecks:
         assert recorder is not None
         window = self._windows.get(key) or self._window(dict(zip(self._model.names_of(listed), listed, strict=True)))
         window.listed, window.updated, window.micro_batches = listed, updated, list(parts)
-        window.hidden, window.stale_cast, recorder.casts.stale = recorder.with_hidden_parameters, recorder.casts.stale, None
+        window.hidden, window.stale_cast, recorder.casts.stale = (
+            recorder.with_hidden_parameters,
+            recorder.casts.stale,
+            None,
+        )
         window.scale = scaler.get_scale() if scaler else 1.0
         factor = window.factor_since_backward()
         window.factor = factor and factor * window.unscaled_by
@@ -132,7 +136,9 @@ class StepChecks:
         trained = [name for name in self._model.parameters() if name in self._checker.trained]
         outcome = self._monitor.conclude(step, total, trained, self._checker.request.names)
         self._monitor.schedule.charge(self._checker.take_seconds())
-        return replace(outcome, coverage=outcome.coverage and replace(outcome.coverage, cumulative=self._checker.samples))
+        return replace(
+            outcome, coverage=outcome.coverage and replace(outcome.coverage, cumulative=self._checker.samples)
+        )
 
     @property
     def is_concluded(self) -> bool:
@@ -142,12 +148,15 @@ class StepChecks:
         update = Update(self._model, optimizer, self._windows[key].parameters, self._afterwards)
         return self._around_update.run(update, self._checker.request)
 
-    def pause(self, parameters: list[Tensor] | None) -> None:
-        """For the update of these parameters, or no longer."""
+    def pause(self, parameters: list[Tensor]) -> None:
+        """For the update of these parameters."""
         if recorder := self._checker.recorder:
-            if parameters:
-                recorder.before_update(parameters)
-            recorder.is_updating = parameters is not None
+            recorder.before_update(parameters)
+            recorder.close()
+
+    def resume(self) -> None:
+        if (recorder := self._checker.recorder) and not recorder.is_open:
+            recorder.open()
 
     def leave_update(self, evaluations: int) -> Result:
         result, afterwards, self._afterwards = Result(), self._afterwards, []

@@ -22,6 +22,8 @@ _NOT_YET = "the operators are sampled in turn, and some on their way have not ha
 _TOO_LARGE = "an operator on their way is too large to copy, and cannot be cut into rows."
 _NO_MEMORY = 'the whole step does not fit in the free memory. scope="auto" samples operators instead.'
 STEP_PER_BACKWARD = 1.5
+SECONDS_PER_OPERATOR = 1e-3  # in Python, to record and replay one of any size
+OPERATORS_PER_TENSOR = 3
 
 
 class Checker:
@@ -53,6 +55,7 @@ class Checker:
         is_sharded = not all(map(is_ordinary, parameters.values()))
         if self._options.scope == "auto":
             self.samples = is_sharded or self._out_of_memory or self._too_slow
+            self.samples |= not self._fits(OPERATORS_PER_TENSOR * len(parameters) * SECONDS_PER_OPERATOR)
         names = dict.fromkeys(name for name in self._options.select(parameters) if parameters[name].requires_grad)
         self.request = Request(self._options, names, thorough)
         self._step, self.passes, self._spent, self.trained = step, 0, 0.0, {}
@@ -67,6 +70,14 @@ class Checker:
             self._seconds += recorder.seconds
             self._out_of_memory |= recorder.over_budget
             recorder.finish()
+
+    @property
+    def must_start_over(self) -> bool:
+        """The whole step did not fit in memory. It counts as not recorded, and the next is sampled."""
+        return (
+            bool(self.recorder and self.recorder.over_budget and not self._out_of_memory)
+            and self._options.scope == "auto"
+        )
 
     def take(self) -> Result:
         result, self._result = self._result, Result()
@@ -89,6 +100,8 @@ class Checker:
     def _on_pass(self, recording: Recording) -> None:
         if not recording.parameters and not any(node.kind in SAMPLED for node in recording.nodes):
             return
+        if self.must_start_over:
+            return
         for device in {device for node in recording.nodes for device in node.devices}:
             devices.wait(device)
         start = time.perf_counter()
@@ -109,7 +122,9 @@ class Checker:
             places = {device for node in recording.nodes for device in node.devices}
             is_moved = any(devices.for_float64(device) != device for device in places)
             cost = self._runner.cost(self.request) * (devices.CPU_REFERENCE_SLOWDOWN if is_moved else 1)
-            self._too_slow = not self._fits(STEP_PER_BACKWARD * self.backward_seconds * cost)
+            self._too_slow = not self._fits(
+                STEP_PER_BACKWARD * self.backward_seconds * cost + len(recording.nodes) * SECONDS_PER_OPERATOR
+            )
             if self._too_slow and recording.complete:
                 self.samples = True
                 return self.rotation.sample(recording)
@@ -152,7 +167,9 @@ class Checker:
         self._lasting_gaps |= {name: gap.reason for gap in result.skipped for name in gap.parameters}
         waiting = [node for node in recording.nodes if node.kind in SAMPLED and node.key not in self.rotation.checked]
         result.uncovered |= dict.fromkeys(recording.behind(waiting), _NOT_YET)
-        result.uncovered |= dict.fromkeys(recording.behind(n for n in waiting if n.key in self.rotation.too_large), _TOO_LARGE)
+        result.uncovered |= dict.fromkeys(
+            recording.behind(n for n in waiting if n.key in self.rotation.too_large), _TOO_LARGE
+        )
         result.uncovered |= self._lasting_gaps
         result.covered = set(recording.parameters) if self._options.has_independent_path else set()
 
@@ -168,7 +185,11 @@ def _idle_paths(recording: Recording, options: Options) -> list[Skipped]:
 
 
 def _blamed(recording: Recording, result: Result) -> Collection[Hashable]:
-    places = {(each.cause.module, each.cause.location) for each in result.findings if each.faults and not each.cause.deliberate}
+    places = {
+        (each.cause.module, each.cause.location)
+        for each in result.findings
+        if each.faults and not each.cause.deliberate
+    }
     return {call.node.key for call in recording.calls if (call.node.site.module, call.node.site.location) in places}
 
 

@@ -57,7 +57,11 @@ class Discovery:
 
 def _roots_of(wanted: set[int]) -> list[nn.Module]:
     """The outermost modules that hold any of these parameters."""
-    modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module) and "_modules" in vars(each)] if wanted else []
+    modules = (
+        [each for each in gc.get_objects() if issubclass(type(each), nn.Module) and "_modules" in vars(each)]
+        if wanted
+        else []
+    )
     children = {id(child) for module in modules for child in module.children()}
     roots = []
     for module in sorted((each for each in modules if id(each) not in children), key=lambda m: -len(list(m.modules()))):

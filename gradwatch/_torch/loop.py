@@ -98,7 +98,9 @@ class TorchWatch(Watch):
         self._ranks = None
         if monitor.rank is not None:
             weak = weakref.proxy(self)
-            self._ranks = Ranks(monitor, Exchange.of_process_group(), lambda step: weak._resume(step), lambda: weak._step)
+            self._ranks = Ranks(
+                monitor, Exchange.of_process_group(), lambda step: weak._resume(step), lambda: weak._step
+            )
             self.on_close.callback(self._ranks.unpatch)
         self._steps = Steps(self, inner)
         for undo in (self._steps.close, self._norms.close):
@@ -166,7 +168,9 @@ class TorchWatch(Watch):
     def forward(self, loss_fn: Callable[[Any, Any], Value], batch: Any) -> Value:
         return self.micro_batch(partial(loss_fn, self._module), batch)
 
-    def micro_batch(self, compute: Callable[[Any], Value], batch: Any, live: Callable[[], Value] | None = None) -> Value:
+    def micro_batch(
+        self, compute: Callable[[Any], Value], batch: Any, live: Callable[[], Value] | None = None
+    ) -> Value:
         """Runs `live`, by default `compute(batch)`, and keeps what is needed to run it again."""
         if self._closed or is_replaying() or not torch.is_grad_enabled() or torch.compiler.is_compiling():
             return live() if live else compute(batch)
@@ -221,7 +225,9 @@ class TorchWatch(Watch):
             with unheard(), self._monitor.guard("following the gradients", "check"):
                 self._checks.before_unscale(id(optimizer), scaler)
 
-    def before_update(self, optimizer: Any, scaler: Scaler | None, scaled: bool, listed: list[Tensor] | None = None) -> bool:
+    def before_update(
+        self, optimizer: Any, scaler: Scaler | None, scaled: bool, listed: list[Tensor] | None = None
+    ) -> bool:
         """A framework with optimizers of its own calls this and `after_update`, with their parameters `listed`."""
         if devices.is_capturing():
             self._monitor.notice(_CAPTURED)
@@ -273,7 +279,13 @@ class TorchWatch(Watch):
                     found = result if each.is_current else Result()
                     self._explain(each, found)
                     outcomes += [] if each.is_current else [monitor.conclude(each.step, found)]
-        if is_checked or self._turns.steps in (0, UNCHANGED_STEPS) or checks.pending or result.findings or result.notices:
+        if (
+            is_checked
+            or self._turns.steps in (0, UNCHANGED_STEPS)
+            or checks.pending
+            or result.findings
+            or result.notices
+        ):
             with monitor.guard("concluding a check", "check"):
                 outcomes += self._conclude(step, result, is_checked)
         if is_checked:
@@ -301,14 +313,20 @@ class TorchWatch(Watch):
 
     def _read(self, step: int, optimizer: Any, listed: list[Tensor], scaler: Any, scaled: bool) -> list[Observation]:
         sentinel = self._sentinels.get(optimizer)
-        if sentinel is None or len(listed) != len(sentinel.parameters) or (self._is_due and _differ(listed, sentinel.parameters)):
+        if (
+            sentinel is None
+            or len(listed) != len(sentinel.parameters)
+            or (self._is_due and _differ(listed, sentinel.parameters))
+        ):
             sentinel = self._sentinels[optimizer] = Sentinel(self.model, listed)
         reading = self._norms.read(listed, scaler.scale if scaled and scaler else None)
         unread, seen = sentinel.unread, []
         unread.append(Observation(step, reading, scaler, self._parts if len(unread) < KEPT_LATE_STEPS else ()))
         at_once = self._is_due or self._waits or reading.transfer.immediate
         # Ranks must all read at the same step, so they cannot go by what their own device has finished.
-        while len(unread) > (0 if at_once else 1) and (at_once or self._ranks or unread[0].reading.transfer.has_arrived):
+        while len(unread) > (0 if at_once else 1) and (
+            at_once or self._ranks or unread[0].reading.transfer.has_arrived
+        ):
             with self._monitor.schedule.waiting():
                 unread[0].reading.transfer.wait()
             seen.append(each := sentinel.read(is_current=len(unread) == 1))
@@ -350,7 +368,9 @@ class TorchWatch(Watch):
         if seen.scaler:
             detail = f"the loss scale has fallen to {seen.scaler.get_scale():g}, and still they overflow"
             nans = [each.with_detail(detail) for each in nans]
-        result.findings = nans + [each for each in result.findings if not any(f.kind == "nonfinite" for f in each.faults)]
+        result.findings = nans + [
+            each for each in result.findings if not any(f.kind == "nonfinite" for f in each.faults)
+        ]
 
     @property
     def _drops_nans(self) -> bool:
@@ -383,7 +403,7 @@ class TorchWatch(Watch):
         if self._checks.is_recording:
             with unheard(), self._monitor.guard("checking the update", "check"):
                 self._keep(self._step, self._checks.leave_update(evaluations))
-            self._checks.pause(None)
+            self._checks.resume()
         if self._counts_steps and self._turns.is_complete:
             self.begin(self._step + 1)
 

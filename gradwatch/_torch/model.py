@@ -66,7 +66,9 @@ class Model:
 
     def named_modules(self) -> list[tuple[str, nn.Module]]:
         roots = self._named_roots()
-        return [(_plain(name), m) for prefix, root in roots for name, m in _unwrapped(root).named_modules(prefix=prefix)]
+        return [
+            (_plain(name), m) for prefix, root in roots for name, m in _unwrapped(root).named_modules(prefix=prefix)
+        ]
 
     def module_names(self) -> dict[int, str]:
         return {id(module): name for name, module in self.named_modules()}
@@ -88,7 +90,9 @@ def _plain(name: str) -> str:
 def _unwrapped(model: nn.Module) -> nn.Module:
     inner = getattr(model, "_forward_module", model)  # Fabric
     inner = getattr(inner, "_orig_mod", inner)
-    return _unwrapped(inner.module) if isinstance(inner, nn.parallel.DistributedDataParallel | nn.DataParallel) else inner
+    return (
+        _unwrapped(inner.module) if isinstance(inner, nn.parallel.DistributedDataParallel | nn.DataParallel) else inner
+    )
 
 
 def current_site(module_names: Mapping[int, str]) -> Site:

@@ -23,7 +23,9 @@ from gradwatch._torch.replay.sandbox import Sandbox
 MOST_TURNS = 1000  # of a rotation of operators
 
 
-def check(module: nn.Module, loss_fn: LossFunction, batch: Any, options: Options, bundles: BundleWriter | None) -> Report:
+def check(
+    module: nn.Module, loss_fn: LossFunction, batch: Any, options: Options, bundles: BundleWriter | None
+) -> Report:
     model = Model(module)
     parameters = model.parameters()
     if not any(parameters[name].requires_grad for name in options.select(parameters)):
@@ -47,8 +49,11 @@ def check_once(model: Model, part: MicroBatch, options: Options) -> tuple[Result
         try:
             _run(model, part, recorder)
             window.hidden, window.stale_cast = recorder.with_hidden_parameters, recorder.casts.stale
+            starts_over = checker.must_start_over
         finally:
             checker.end()
+        if starts_over:
+            continue
         total.uncovered = {}
         total.add(checker.take())
         for background in checker.background:

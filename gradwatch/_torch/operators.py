@@ -115,12 +115,16 @@ _ROWS = [
         documented=True,
     ),
     _rows("embedding embedding_bag", documented_options=("scale_grad_by_freq", "max_norm")),
-    _rows("cholesky linalg_cholesky linalg_cholesky_ex linalg_eigh linalg_eigvalsh", constraint=lambda x: (x + x.mH) / 2),
+    _rows(
+        "cholesky linalg_cholesky linalg_cholesky_ex linalg_eigh linalg_eigvalsh", constraint=lambda x: (x + x.mH) / 2
+    ),
     _rows("ctc_loss", constraint=lambda x: x.log_softmax(-1)),
     _rows("det linalg_det prod cumprod", smooth=True),
     _rows("linear addmm matmul mm bmm baddbmm einsum tensordot bilinear _grouped_mm", family="matmul"),
     _rows(
-        "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution", family="conv", vendor=True
+        "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution",
+        family="conv",
+        vendor=True,
     ),
     _rows("ctc_loss", vendor=True),
     _rows(
@@ -164,7 +168,9 @@ def operator_of(function: Any) -> Operator:
         return named(function.__self__.__name__) if name == "__get__" else Operator("set_data", ((0, "self"),))
     is_special = name.startswith("__")
     plain = name.strip("_") if is_special else name.removesuffix("_")
-    in_place = plain == "setitem" or (is_special and plain[1:] in _ARITHMETIC and plain[0] == "i") or name == f"{plain}_"
+    in_place = (
+        plain == "setitem" or (is_special and plain[1:] in _ARITHMETIC and plain[0] == "i") or name == f"{plain}_"
+    )
     operator = named(plain[1:] if is_special and plain[0] in "ir" and plain[1:] in _ARITHMETIC else plain)
     return replace(operator, writes=((0, "tensor"),)) if in_place and not operator.passive else operator
 

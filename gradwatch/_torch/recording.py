@@ -19,6 +19,7 @@ from gradwatch._torch.operators import Operator
 from gradwatch._torch.tensors import map_leaves
 
 _orders = count()
+MOST_NEAREST = 12
 OUTSIDE = "a tensor outside the model"
 Edge = tuple["Node", int]
 """One output of a node."""
@@ -254,7 +255,9 @@ class Recording:
 
     def calls_of(self, *kinds: Kind) -> list[Call]:
         """Those that a gradient reached, from the loss backwards."""
-        calls = [call for call in self.calls if call.node.kind in kinds and call.incoming and call.node in self.upstream]
+        calls = [
+            call for call in self.calls if call.node.kind in kinds and call.incoming and call.node in self.upstream
+        ]
         return sorted(calls, key=lambda call: -call.node.order)
 
     @cached_property
@@ -298,21 +301,19 @@ class Recording:
 
     def nearest(self, edge: Edge | None) -> list[str]:
         """The parameters of the first layers that a gradient along this edge reaches."""
-        names: list[str] = []
-        stack, seen = [edge[0]] if edge else [], set()
-        while stack:
-            node = stack.pop()
-            if node in seen or not self.upstream.get(node):
-                continue
-            seen.add(node)
-            sources = [source[0] for source in all_sources(node)]
-            if own := [name for each in (node, *sources) if self.upstream.get(each) and (name := _parameter(each))]:
-                names += own
-            elif node.kind is Kind.LEAF:
-                names += self.beyond
-            else:
-                stack += sources
-        return list(dict.fromkeys(names))
+        names = self._nearest.get(edge[0], ()) if edge else ()
+        return list(dict.fromkeys(each for name in names for each in ([name] if name else self.beyond)))
+
+    @cached_property
+    def _nearest(self) -> dict[Node, tuple[str | None, ...]]:
+        """None stands for a leaf that is no parameter. A residual stream reaches all layers, so only the last count."""
+        found: dict[Node, tuple[str | None, ...]] = {}
+        for node in filter(self.upstream.get, self.nodes):
+            sources = sorted((edge[0] for edge in all_sources(node) if edge[0] in found), key=lambda each: -each.order)
+            own = [name for each in (node, *sources) if (name := _parameter(each))]
+            further = list(dict.fromkeys(name for each in sources for name in found[each]))[:MOST_NEAREST]
+            found[node] = tuple(own or further) if own or node.kind is not Kind.LEAF else (None,)
+        return found
 
 
 def all_sources(node: Node) -> list[Edge]:

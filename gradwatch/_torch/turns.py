@@ -62,4 +62,6 @@ class Turns:
 
     def is_owed(self, step: int) -> bool:
         """Whether an optimizer that missed the last check, as a GAN's generator may, is likely to step now."""
-        return any(self._checked.get(key) != self._checks and due == step for key, due in self._next.items()) and bool(self._checked)
+        return any(self._checked.get(key) != self._checks and due == step for key, due in self._next.items()) and bool(
+            self._checked
+        )

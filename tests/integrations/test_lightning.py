@@ -144,7 +144,13 @@ SETUPS = {
 def expected_codes(options):
     if options.get("module") is Adversarial and "plugins" in options:
         return {"clipping"}  # with manual optimization, Lightning's clip_gradients does not unscale
-    return {"lost_update"} if options.get("precision") == "bf16-true" else {"unchecked"} if options.get("module") is Closure else set()
+    return (
+        {"lost_update"}
+        if options.get("precision") == "bf16-true"
+        else {"unchecked"}
+        if options.get("module") is Closure
+        else set()
+    )
 
 
 def own_curves(directory):
@@ -156,7 +162,9 @@ def test_training_is_checked_and_unchanged(tmp_path, options):
     callback = GradWatchCallback(every_n_steps=2)
     assert_same_state(fit(tmp_path / "bare", **options), fit(tmp_path / "watched", callback, **options))
     assert own_curves(tmp_path / "bare") == own_curves(tmp_path / "watched") != {}
-    assert not callback.alerts and {notice.code for notice in callback.notices} - {"precision_loss"} == expected_codes(options)
+    assert not callback.alerts and {notice.code for notice in callback.notices} - {"precision_loss"} == expected_codes(
+        options
+    )
     coverage = logs.scalars(tmp_path / "watched" / "lightning_logs" / "version_0" / "gradwatch")["gradwatch/coverage"]
     assert coverage == dict.fromkeys([0, 2] if "accumulate_grad_batches" in options else [0, 2, 4, 6], 1)
 

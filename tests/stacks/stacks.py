@@ -6,10 +6,10 @@ from functools import partial
 
 import torch
 import transformers
+from gradwatch.integrations.transformers import GradWatchCallback
 from torch import nn
 
 import gradwatch
-from gradwatch.integrations.transformers import GradWatchCallback
 
 os.environ.setdefault("KERAS_BACKEND", "torch")
 STACKS = {}
@@ -48,7 +48,9 @@ def tokenizer():
     vocabulary = {word: index for index, word in enumerate(["<pad>", "</s>", "<s>", "<unk>", *WORDS])}
     inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="<pad>", eos_token="</s>", bos_token="<s>")
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, pad_token="<pad>", eos_token="</s>", bos_token="<s>"
+    )
 
 
 def texts(count=24):
@@ -89,7 +91,9 @@ def trl_sft(middle, watcher):
 
     model, data = llama(middle), datasets.Dataset.from_dict({"text": texts()})
     arguments = settings(trl.SFTConfig, bf16=False, gradient_accumulation_steps=2)
-    trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=tokenizer(), callbacks=watcher.callbacks()).train()
+    trl.SFTTrainer(
+        model, arguments, train_dataset=data, processing_class=tokenizer(), callbacks=watcher.callbacks()
+    ).train()
     return model
 
 
@@ -108,9 +112,13 @@ def trl_dpo(middle, watcher):
 def adapters(dora, reentrant, middle, watcher):
     import peft
 
-    model = peft.get_peft_model(llama(middle), peft.LoraConfig(r=2, lora_dropout=0.1, use_dora=dora, task_type="CAUSAL_LM"))
+    model = peft.get_peft_model(
+        llama(middle), peft.LoraConfig(r=2, lora_dropout=0.1, use_dora=dora, task_type="CAUSAL_LM")
+    )
     model.enable_input_require_grads()
-    return with_trainer(model, watcher, gradient_checkpointing=True, gradient_checkpointing_kwargs={"use_reentrant": reentrant})
+    return with_trainer(
+        model, watcher, gradient_checkpointing=True, gradient_checkpointing_kwargs={"use_reentrant": reentrant}
+    )
 
 
 for dora in (False, True):
@@ -158,7 +166,9 @@ def cached_contrastive_loss(middle, watcher):
 def ppo(middle, watcher):
     import stable_baselines3
 
-    agent = stable_baselines3.PPO("MlpPolicy", "CartPole-v1", n_steps=32, batch_size=16, n_epochs=2, seed=0, device="cpu")
+    agent = stable_baselines3.PPO(
+        "MlpPolicy", "CartPole-v1", n_steps=32, batch_size=16, n_epochs=2, seed=0, device="cpu"
+    )
     after(agent.policy.mlp_extractor.policy_net[0], middle)
     with watcher.watch(agent.policy, agent.policy.optimizer):
         agent.learn(64)
@@ -169,7 +179,9 @@ def ppo(middle, watcher):
 def sac(middle, watcher):
     import stable_baselines3
 
-    agent = stable_baselines3.SAC("MlpPolicy", "Pendulum-v1", learning_starts=16, batch_size=16, buffer_size=99, seed=0, device="cpu")
+    agent = stable_baselines3.SAC(
+        "MlpPolicy", "Pendulum-v1", learning_starts=16, batch_size=16, buffer_size=99, seed=0, device="cpu"
+    )
     after(agent.actor.latent_pi[0], middle)
     with watcher.watch(agent.policy, [agent.ent_coef_optimizer, agent.critic.optimizer, agent.actor.optimizer]):
         agent.learn(24)
@@ -182,8 +194,13 @@ def opacus(middle, watcher):
 
     model = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 1))
     after(model[1], middle)
-    given = {"optimizer": torch.optim.SGD(model.parameters(), 0.1), "data_loader": torch.utils.data.DataLoader(torch.randn(64, 8), 16)}
-    model, optimizer, data = PrivacyEngine().make_private(module=model, noise_multiplier=1.0, max_grad_norm=1.0, **given)
+    given = {
+        "optimizer": torch.optim.SGD(model.parameters(), 0.1),
+        "data_loader": torch.utils.data.DataLoader(torch.randn(64, 8), 16),
+    }
+    model, optimizer, data = PrivacyEngine().make_private(
+        module=model, noise_multiplier=1.0, max_grad_norm=1.0, **given
+    )
     with watcher.watch(model, optimizer):
         for x in data:
             optimizer.zero_grad()
@@ -194,8 +211,12 @@ def opacus(middle, watcher):
 
 @stack
 def gan(middle, watcher):
-    generator = nn.Sequential(nn.ConvTranspose2d(4, 8, 4, bias=False), nn.BatchNorm2d(8), nn.ReLU(True), nn.Conv2d(8, 1, 1))
-    critic = nn.Sequential(nn.utils.spectral_norm(nn.Conv2d(1, 8, 3)), nn.LeakyReLU(0.2, True), nn.Flatten(), nn.Linear(32, 1))
+    generator = nn.Sequential(
+        nn.ConvTranspose2d(4, 8, 4, bias=False), nn.BatchNorm2d(8), nn.ReLU(True), nn.Conv2d(8, 1, 1)
+    )
+    critic = nn.Sequential(
+        nn.utils.spectral_norm(nn.Conv2d(1, 8, 3)), nn.LeakyReLU(0.2, True), nn.Flatten(), nn.Linear(32, 1)
+    )
     after(generator[0], middle)
     both, loss = nn.ModuleDict({"generator": generator, "critic": critic}), nn.BCEWithLogitsLoss()
     optimizers = [torch.optim.Adam(each.parameters()) for each in (critic, generator)]
@@ -232,13 +253,19 @@ def diffusers_unet(middle, watcher):
 @stack
 def keras_fit(middle, watcher):
     import keras
-
     from gradwatch.integrations.keras import GradWatchCallback
 
     keras.utils.set_random_seed(0)
     layers = keras.layers
     own = layers.Lambda(lambda x: middle(x), output_shape=lambda shape: shape)
-    inner = [layers.Conv1D(8, 3, use_bias=False), own, layers.BatchNormalization(), layers.Dropout(0.2), layers.GRU(8), layers.Dense(3)]
+    inner = [
+        layers.Conv1D(8, 3, use_bias=False),
+        own,
+        layers.BatchNormalization(),
+        layers.Dropout(0.2),
+        layers.GRU(8),
+        layers.Dense(3),
+    ]
     model = keras.Sequential([keras.Input((6, 4)), *inner])
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
     x, y = torch.randn(64, 6, 4).numpy(), torch.randint(3, (64,)).numpy()

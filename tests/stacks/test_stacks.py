@@ -43,7 +43,11 @@ def test_a_planted_fault_is_named(name):
 
 @pytest.mark.parametrize("middle", ["RIGHT", "WRONG"])
 def test_the_run_command_on_ppo(middle):
-    Path("train.py").write_text(f"import sys\nsys.path += {sys.path}\nfrom test_stacks import *\ntrain('ppo', {middle})")
-    done = subprocess.run([sys.executable, "-m", "gradwatch", "run", "train.py"], capture_output=True, text=True, check=True)
+    Path("train.py").write_text(
+        f"import sys\nsys.path += {sys.path}\nfrom test_stacks import *\ntrain('ppo', {middle})"
+    )
+    done = subprocess.run(
+        [sys.executable, "-m", "gradwatch", "run", "train.py"], capture_output=True, text=True, check=True
+    )
     assert "coverage 100%" in done.stderr and ("first wrong in Kernel" in done.stderr) == (middle == "WRONG")
     assert ("0 alerts, " in done.stderr) == (middle == "RIGHT")

@@ -7,14 +7,11 @@ import threading
 import types
 
 import numpy as np
-import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch_cases import around, assert_healthy, autocast, plant, regression
-
-import gradwatch
+from torch_cases import around, regression
 
 CASES = {}
 GLOBAL_GENERATOR = np.random.default_rng(0)
@@ -274,5 +271,3 @@ def odd_batch_edited_in_place():
 
     model, _, (x, y) = around(nn.Tanh())
     return model, loss_fn, collections.UserDict(graph=Graph([Pair(x, y.numpy())]), weight=2.0, name="x", nothing=None)
-
-

@@ -42,7 +42,9 @@ def test_another_thread_keeps_its_random_streams_and_kernels():
     repeated(*around(lambda x: Faulty.apply(x, in_a_thread)), 2, every_n_steps=1)
     done.set()
     idle.join()
-    assert len(seen) > 2 and len(set(seen)) == len({each[0] for each in seen}) == len({each[1] for each in seen}) == len(seen)
+    assert len(seen) > 2 and len(set(seen)) == len({each[0] for each in seen}) == len(
+        {each[1] for each in seen}
+    ) == len(seen)
     assert {each[2:] for each in seen} == {(True, False)}
 
 
@@ -109,5 +111,7 @@ def test_a_check_that_runs_out_of_memory_frees_what_it_took(monkeypatch):
 
     monkeypatch.setattr("gradwatch._torch.checks.reference.screen", exhaust)
     model, _, batch = around(nn.Tanh())
-    watch = repeated(model, lambda m, b: (taken and taken[-1]() is not None and 1 / 0) or regression(m, b), batch, 3, every_n_steps=1)
+    watch = repeated(
+        model, lambda m, b: (taken and taken[-1]() is not None and 1 / 0) or regression(m, b), batch, 3, every_n_steps=1
+    )
     assert len(taken) == 3 and "out of memory" in watch.notices[0]

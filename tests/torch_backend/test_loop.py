@@ -1,6 +1,5 @@
 """`gradwatch.watch` in loops as people write them."""
 
-import contextlib
 import gc
 import math
 import os

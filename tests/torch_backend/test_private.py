@@ -26,7 +26,10 @@ def test_the_engine_shows_every_backward_pass():
     with listening(private.ENGINE, seen):
         x.sum().backward(inputs=[x])
         torch.autograd.grad(x.sum(), x, create_graph=True)
-    assert [(args[3], len(args[4]), kwargs["accumulate_grad"]) for args, kwargs in seen] == [(False, 1, True), (True, 1, False)]
+    assert [(args[3], len(args[4]), kwargs["accumulate_grad"]) for args, kwargs in seen] == [
+        (False, 1, True),
+        (True, 1, False),
+    ]
 
 
 def test_a_function_is_seen_though_its_apply_was_bound_earlier():

@@ -46,7 +46,9 @@ class LivePass:
         self._nodes, self._guard, self._handles = nodes, guard, ExitStack()
         starts = [get_gradient_edge(root) if isinstance(root, Tensor) else root for root in roots]
         edges = [
-            nodes.autograd.of(root) if isinstance(root, Tensor) else nodes.autograd.of_autograd(root.node, root.output_nr)
+            nodes.autograd.of(root)
+            if isinstance(root, Tensor)
+            else nodes.autograd.of_autograd(root.node, root.output_nr)
             for root in roots
         ]
         reached = ancestors(edges)
@@ -96,7 +98,12 @@ class LivePass:
             for number, (node, index) in self._nodes.autograd.marks_on(function):
                 if node in self._live:
                     ends.setdefault(node, {})[index] = function, number
+        # A kernel or a hook is judged by what its neighbours send, too.
+        follows_all = self._nodes.complete or any(node.kernel or node.hooks or node.region for node in self._live)
         for node, own in ends.items():
+            if not (follows_all or node.pieces or node.items is not None or node.kind is Kind.LEAF):
+                self._live[node].reached = True
+                continue
             if node.kind is Kind.LEAF and private.has_gradient_hooks(own[0][0].variable):  # type: ignore[attr-defined]
                 node.hooks[0] = Site()
             for index, (function, number) in own.items():
@@ -137,7 +144,11 @@ class LivePass:
                 # Autocast shares one cast of a weight among all its uses, so read each use's share ahead of it.
                 if not marks and following.name() == "ToCopyBackward0" and node.autocast.enabled:
                     behind, behind_number = following.next_functions[0]
-                    marks = [each for each in self._nodes.autograd.at(behind, behind_number) if each in inputs] if behind else []
+                    marks = (
+                        [each for each in self._nodes.autograd.at(behind, behind_number) if each in inputs]
+                        if behind
+                        else []
+                    )
                 if known := [inputs[mark] for mark in marks if mark in inputs]:
                     yield function, slot, known[-1]
                 elif marks and (marks[0][0].kind is Kind.LEAF or node.kind is Kind.OPERATOR):
@@ -209,7 +220,9 @@ class LivePass:
         if node.kernel and node.kernel.is_graph:
             leave_stack()  # its backward may be compiled now; the engine puts the stack back afterwards
         self.inside = node
-        self._live[node].given = [None if each is None or not is_ordinary(each) else fingerprint(each) for each in incoming]
+        self._live[node].given = [
+            None if each is None or not is_ordinary(each) else fingerprint(each) for each in incoming
+        ]
         self._waited = dict(self._waiting)
 
     def _leave_kernel(self, node: Node, _: _Slots, incoming: _Slots) -> None:

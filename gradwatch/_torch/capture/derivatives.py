@@ -14,6 +14,8 @@ from gradwatch._torch.tensors import tensors_in
 
 DERIVATIVE = "autograd.grad"
 SCRIPT = "TorchScript"
+_THROUGH_KERNEL = "a derivative inside the loss passes through a kernel or a hook, and cannot be computed again."
+_SAMPLED = 'a derivative inside the loss cannot be checked by sampled operators. scope="step" checks it.'
 
 
 def record(nodes: Nodes, roots: Sequence[Any], factors: Sequence[Tensor], targets: Sequence[Any], result: Any) -> None:
@@ -27,7 +29,13 @@ def record(nodes: Nodes, roots: Sequence[Any], factors: Sequence[Tensor], target
     for node in body:
         node.differentiated = True
     replayable = (Kind.OPERATOR, Kind.DERIVATIVE)
-    if not nodes.complete or any(n.kind not in replayable or n.inputs is None or n.hooks or n.hides_draws for n in body):
+    if not nodes.complete or any(
+        n.kind not in replayable or n.inputs is None or n.hooks or n.hides_draws for n in body
+    ):
+        node = nodes.new(Kind.UNRECORDED, Operator(DERIVATIVE))
+        node.sources, node.name = edges, _THROUGH_KERNEL if nodes.complete else _SAMPLED
+        for index, output in enumerate(tensors_in(result)):
+            nodes.autograd.mark(output, (node, index))
         return
     values: dict[Edge | None, Any] = {}
     for node in body:

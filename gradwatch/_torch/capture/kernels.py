@@ -55,7 +55,9 @@ class KernelCall:
                 kernel.closure = distinct([*kernel.closure, tensor])
             elif isinstance(tensor, nn.Parameter) and (leaf := self._nodes.autograd.leaf(tensor)).name:
                 kernel.hidden[leaf.name] = leaf, 0
-        if self._nodes.body is not None and (len(self._nodes.body) > LONGEST_BODY or not all(map(is_ordinary, tensors))):
+        if self._nodes.body is not None and (
+            len(self._nodes.body) > LONGEST_BODY or not all(map(is_ordinary, tensors))
+        ):
             self._nodes.leave_body()
             return False
         return tracked and not (operator.exposes_memory or operator.communicates or operator.hand_written)

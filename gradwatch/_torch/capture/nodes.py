@@ -99,7 +99,9 @@ class Nodes:
         formats = {(each.dtype, each.device) for each in tensors if is_inexact(each)}
         node.unit = max(node.unit, *(devices.rounding_unit(*each, node.operator.family) for each in formats))
         if self.body is not None:
-            node.outputs = [None if own else self.snapshots.take(each) for each, own in zip(outputs, marked, strict=True)]
+            node.outputs = [
+                None if own else self.snapshots.take(each) for each, own in zip(outputs, marked, strict=True)
+            ]
             self.body.append(node)
             return True
         if (node.operator.loss or node.operator.name == "sum") and outputs[0].dim() == 0:
@@ -113,7 +115,9 @@ class Nodes:
         self._holding.add(node)
         if not self.complete and self._sampler:
             wanted = [index for index, source in enumerate(node.sources) if source]
-            call = Call(node, values_of(node.inputs or ()), values_of(node.outputs), {}, {}, wanted, node.draws, node.body)
+            call = Call(
+                node, values_of(node.inputs or ()), values_of(node.outputs), {}, {}, wanted, node.draws, node.body
+            )
             call.addresses = tuple(each.address for each in (*(node.inputs or ()), *node.outputs) if each)
             node.pieces = self._sampler.cut(call)
             node.inputs, node.outputs, node.draws = None, [], None

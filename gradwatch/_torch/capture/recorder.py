@@ -51,7 +51,7 @@ class Recorder(Listener):
         self.casts = CastCache()
         self.with_hidden_parameters: list[Node] = []
         self.seconds = 0.0
-        self.failed = self.over_budget = self.is_updating = False
+        self.failed = self.over_budget = False
         self.detaches = False
         """Some value was taken from a tensor without its gradient, so finite differences would see more."""
         self.may_give_up = False
@@ -65,7 +65,7 @@ class Recorder(Listener):
 
     @property
     def paused(self) -> bool:
-        return self.is_updating or devices.is_capturing()
+        return devices.is_capturing()
 
     def finish(self) -> None:
         self.close()

@@ -38,7 +38,9 @@ class RegionCall:
         self._compile = frame.f_locals["self"]
         self._eager: _EagerRun | None = None
         # FSDP's hooks keep state of their own, and a lazy module would initialise itself.
-        if nodes.keeps(self.node) and all(is_ordinary(p) and not nn.parameter.is_lazy(p) for p in model.parameters().values()):
+        if nodes.keeps(self.node) and all(
+            is_ordinary(p) and not nn.parameter.is_lazy(p) for p in model.parameters().values()
+        ):
             args, kwargs = frame.f_locals["args"], frame.f_locals["kwargs"]
             self._eager = attempt(lambda: _EagerRun(nodes, model, recorder, lambda: function(*args, **kwargs)))
         self._first = Node.next_order()

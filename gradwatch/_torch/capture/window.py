@@ -90,7 +90,9 @@ class Window:
         if recording.enclosing is None:
             self.passes.append(
                 {
-                    (node.key, recording.site): Mean(node.site, weight, node.items, node.operator.name not in ("mean", "sum"))
+                    (node.key, recording.site): Mean(
+                        node.site, weight, node.items, node.operator.name not in ("mean", "sum")
+                    )
                     for node in recording.nodes
                     if node.items is not None and (weight := recording.live[node].incoming.get(0)) is not None
                 }

@@ -65,8 +65,14 @@ class AccumulationCheck:
             return Result(skipped=[Skipped("the step has only one micro-batch.", PATH)] * is_named)
         result = _against_sum(window, request)
         if len(parts := window.micro_batches) > 1:
-            detail = "one large batch gives another gradient: are micro-batch means averaged, though their counts differ?"
-            result.add(compare(PATH, *_parts_and_whole(window, parts), request, Cause(PATH, details=(detail,), deliberate=True)))
+            detail = (
+                "one large batch gives another gradient: are micro-batch means averaged, though their counts differ?"
+            )
+            result.add(
+                compare(
+                    PATH, *_parts_and_whole(window, parts), request, Cause(PATH, details=(detail,), deliberate=True)
+                )
+            )
         return result
 
 
@@ -75,7 +81,11 @@ def _against_sum(window: Window, request: Request) -> Result:
         return Result()
     verdicts = []
     for name, total in window.summed.items():
-        if name in request.names and name not in window.carried and (gradient := window.parameters[name].grad) is not None:
+        if (
+            name in request.names
+            and name not in window.carried
+            and (gradient := window.parameters[name].grad) is not None
+        ):
             gap = Gap.between(flatten(gradient), flatten(total) * (window.factor / window.unscaled_by))
             verdict = Verdict(name, PATH, gap, math.nan, floor(torch.finfo(gradient.dtype).eps / 2))
             verdicts.append(verdict.as_fault(0.0, persistent=None) if gap.error > verdict.allowance else verdict)
@@ -88,7 +98,9 @@ def _parts_and_whole(window: Window, parts: Sequence[MicroBatch]) -> tuple[Sum, 
     weights = [part.weight for part in parts if part.weight is not None and part.weight.numel() == 1]
     if len(weights) < len(parts) or any(shape != flattened[0][1] for _, shape in flattened):
         raise NotCheckable("the micro-batches cannot be joined into one.")
-    if any(isinstance(each, torch.nn.modules.batchnorm._BatchNorm) and each.training for each in window.model.modules()):
+    if any(
+        isinstance(each, torch.nn.modules.batchnorm._BatchNorm) and each.training for each in window.model.modules()
+    ):
         raise NotCheckable("batch statistics make one large batch differ from its parts.")
     columns = zip(*(leaves for leaves, _ in flattened), strict=True)
     batch = private.tree_unflatten([_join(column) for column in columns], flattened[0][1])

@@ -12,7 +12,7 @@ from gradwatch._numerics.gap import Gap, difference, norm, ratio
 from gradwatch._numerics.tolerances import FLOAT32_UNIT, STEADY, floor, jitter
 from gradwatch._numerics.verdict import Verdict, with_sample
 from gradwatch._torch import devices
-from gradwatch._torch.localize.causes import cause_at, gap_behind, result_of
+from gradwatch._torch.localize.causes import affected_by, cause_at, gap_behind, renamed, result_of
 from gradwatch._torch.localize.regions import narrowed
 from gradwatch._torch.recording import Call, Kind, Recording, Region
 from gradwatch._torch.replay.paths import FLOAT64
@@ -22,6 +22,9 @@ from gradwatch._torch.tensors import is_finite
 
 PATH = "eager"
 ROLLS = 4
+_TOO_NOISY = (
+    "rounding inside compiled code moves them so far that a flipped sign would not show. Compile smaller parts."
+)
 _GOES_AWAY = "it goes away on the eager path"
 
 
@@ -32,7 +35,11 @@ class CompiledCheck:
         result = Result()
         for call in recording.calls_of(Kind.REGION):
             region, eager = call.node.region, recording.live[call.node].eager
-            if region is None or eager is None or not is_finite([*call.incoming.values(), *(call.outgoing or {}).values()]):
+            if (
+                region is None
+                or eager is None
+                or not is_finite([*call.incoming.values(), *(call.outgoing or {}).values()])
+            ):
                 continue
             if isinstance(eager, NotCheckable):
                 result.add(_refused(recording, call, request, eager))
@@ -41,9 +48,14 @@ class CompiledCheck:
             else:
                 verdicts, cause = _compare(call, region, eager), None
                 if any(verdict.kind for verdict in verdicts):
-                    right = [leaf.name for v in verdicts if not v.kind and (leaf := region.leaves[int(v.parameter)]).name]
+                    right = [
+                        leaf.name for v in verdicts if not v.kind and (leaf := region.leaves[int(v.parameter)]).name
+                    ]
                     cause = narrowed(call.node, region, eager, right, [_GOES_AWAY, *filter(None, [region.mismatch])])  # type: ignore[arg-type]
                 result.add(result_of(recording, call, request.names, verdicts, cause))
+                blind = [each for each in verdicts if each.blind and not each.negligible]
+                unseen = renamed(blind, affected_by(recording, call, request.names))
+                result.uncovered |= {each.parameter: _TOO_NOISY for each in unseen}
         return result
 
 
@@ -61,7 +73,11 @@ def _compare(call: Call, region: Region, eager: Recording) -> list[Verdict]:
     ours = Flat(named(call.outgoing or {}), device)
     theirs = Flat(named({i: leaf.grad for i, leaf in enumerate(region.stand_ins) if leaf.grad is not None}), device)
     gaps = {name: Gap.between(ours.get(name), theirs.get(name)) for name in map(str, call.wanted)}
-    verdicts = {name: Verdict(name, PATH, gap, math.nan, floor(unit)) for name, gap in gaps.items() if math.isfinite(gap.distance)}
+    verdicts = {
+        name: Verdict(name, PATH, gap, math.nan, floor(unit))
+        for name, gap in gaps.items()
+        if math.isfinite(gap.distance)
+    }
     if suspects := [name for name, verdict in verdicts.items() if verdict.gap.error > verdict.allowance]:
         total = math.hypot(*(verdict.gap.reference_norm for verdict in verdicts.values()))
         noises, exact = _noise(region, eager, theirs, suspects, unit)
@@ -89,9 +105,14 @@ def _noise(
 
     def by_position(gradients: Mapping[str, Tensor] | None) -> Mapping[str, Tensor]:
         leaves = {key: program.edges[key][0] for key in gradients or ()}
-        return Flat({positions[leaf]: gradients[key] for key, leaf in leaves.items() if gradients and leaf in positions}, device)
+        return Flat(
+            {positions[leaf]: gradients[key] for key, leaf in leaves.items() if gradients and leaf in positions}, device
+        )
 
     exact = by_position(attempt(lambda: program.gradients(FLOAT64, Roll())))
     rolls = [by_position(attempt(lambda: program.free_running(roll, jitter(unit)))) for roll in range(ROLLS)]  # noqa: B023
-    distances = {name: [norm(difference(each[name], theirs.get(name))) for each in (exact, *rolls) if name in each] for name in suspects}
+    distances = {
+        name: [norm(difference(each[name], theirs.get(name))) for each in (exact, *rolls) if name in each]
+        for name in suspects
+    }
     return {name: max(each, default=0.0) for name, each in distances.items()}, exact

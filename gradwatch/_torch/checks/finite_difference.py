@@ -1,7 +1,7 @@
 """Tests each operator's float64 backward against its float64 forward. It finds formulas that are always wrong."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 
 import torch
@@ -32,38 +32,40 @@ PIECE_SIZE = 2**15  # numbers
 class FiniteDifferenceCheck:
     def __init__(self) -> None:
         self._turns = 0
-        self._faulty: set[Hashable] = set()
+        self._faulty: dict[Hashable, int] = {}
 
     def run(self, recording: Recording, request: Request) -> Result:
         self._turns += 1
-        result = Result()
-        for call in self._chosen(recording, request):
-            for part in self._cut(call) if recording.complete else [call]:
-                verdicts = attempt(partial(_judge, part)) or []
-                cause = _cause(part) if any(verdict.kind for verdict in verdicts) else None
-                result.add(result_of(recording, part, request.names, verdicts, cause))
-                self._faulty.update([call.node.key] if cause and not cause.deliberate else [])
+        result, wanted = Result(), recording.bits(request.names, others=True)
+        by_line = defaultdict[Hashable, list[Call]](list)
+        for call in recording.calls_of(Kind.OPERATOR, Kind.DERIVATIVE):
+            if recording.upstream[call.node] & wanted:
+                by_line[call.node.signature].append(call)
+        for line, calls in by_line.items():
+            start = self._turns * CALLS_OF_EACH_LINE % len(calls)
+            is_due = request.thorough and not (is_view(calls[0].node) or calls[0].node.operator.cast)
+            in_turn, count = calls[start:] + calls[:start], CALLS_OF_EACH_LINE * is_due
+            for call in in_turn[:count]:
+                result.add(self._check(recording, call, request))
+            for call in in_turn[count:] if line in self._faulty or request.options.wants(PATH) else ():
+                result.add(self._check(recording, call, request))
         if request.options.wants(PATH) and recording.complete:
             result.covered = {verdict.parameter for verdict in result.verdicts}
         return result
 
-    def _chosen(self, recording: Recording, request: Request) -> Iterator[Call]:
-        wanted, by_line = recording.bits(request.names, others=True), defaultdict[Hashable, list[Call]](list)
-        for call in recording.calls_of(Kind.OPERATOR, Kind.DERIVATIVE):
-            node = call.node
-            if node.key in self._faulty or (request.options.wants(PATH) and recording.upstream[node] & wanted):
-                yield call
-            elif request.thorough and recording.upstream[node] & wanted and not (is_view(node) or node.operator.cast):
-                by_line[node.signature].append(call)
-        for calls in by_line.values():
-            start = self._turns * CALLS_OF_EACH_LINE % len(calls)
-            yield from (calls[start:] + calls[:start])[:CALLS_OF_EACH_LINE]
-
-    def _cut(self, call: Call) -> list[Call]:
-        cutter = Cutter(PIECE_SIZE, 0 if call.node.key in self._faulty else self._turns)
-        plans = cutter.plans(call)
-        is_whole = plans[0].is_whole or call.node.key in self._faulty
-        return [call] if is_whole else calls_in([Piece(call, plan) for plan in plans], call)
+    def _check(self, recording: Recording, call: Call, request: Request) -> Result:
+        """A fault is looked for in the same rows again, and then in every call of its line."""
+        result, line = Result(), call.node.signature
+        plans = Cutter(PIECE_SIZE, self._faulty.get(line, self._turns)).plans(call) if recording.complete else []
+        for part in (
+            calls_in([Piece(call, plan) for plan in plans], call) if plans and not plans[0].is_whole else [call]
+        ):
+            verdicts = attempt(partial(_judge, part)) or []
+            cause = _cause(part) if any(verdict.kind for verdict in verdicts) else None
+            result.add(result_of(recording, part, request.names, verdicts, cause))
+            if cause and not cause.deliberate:
+                self._faulty.setdefault(line, self._turns)
+        return result
 
 
 def _judge(call: Call) -> list[Verdict]:
@@ -90,7 +92,9 @@ def _cause(call: Call) -> Cause:
         inner = [each.operator for each in (call.body.nodes if call.body else ())]
         if higher := derivatives.first_wrong(call, derivatives.disagrees):
             detail = f"its derivative of order {higher[1] + 1} is wrong"
-            return cause_at(higher[0].node, [detail], bundle.of_call(higher[0], PATH, higher[1]), higher[0].node.operator.documented)
+            return cause_at(
+                higher[0].node, [detail], bundle.of_call(higher[0], PATH, higher[1]), higher[0].node.operator.documented
+            )
         return cause_at(node, [NOT_THE_DERIVATIVE], deliberate=any(each.documented for each in inner))
     deliberate = operators.is_documented(node.operator, node.arguments[1])
     return cause_at(node, [NOT_THE_DERIVATIVE], bundle.of_call(call, PATH), deliberate)

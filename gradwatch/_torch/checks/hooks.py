@@ -24,8 +24,18 @@ class HookCheck:
                     continue
                 gap = Gap.between(flatten(after), flatten(before))
                 if gap.error > floor(node.unit) and math.isfinite(gap.norm):
-                    names = [name for name in recording.nearest((node, index)) if name in request.names or name == OUTSIDE]
-                    faults = [Verdict(name, "finite_difference", gap, math.nan, floor(node.unit), gap.kind) for name in names]
-                    cause = Cause("a tensor's gradient hook", site.module, site.location, ("it changes the gradient",), deliberate=True)
+                    names = [
+                        name for name in recording.nearest((node, index)) if name in request.names or name == OUTSIDE
+                    ]
+                    faults = [
+                        Verdict(name, "finite_difference", gap, math.nan, floor(node.unit), gap.kind) for name in names
+                    ]
+                    cause = Cause(
+                        "a tensor's gradient hook",
+                        site.module,
+                        site.location,
+                        ("it changes the gradient",),
+                        deliberate=True,
+                    )
                     result.findings += [Finding(in_model_order(recording, faults), cause)] if faults else []
         return result

@@ -75,7 +75,10 @@ class KernelCheck:
             elif any(verdict.noise == math.inf for verdict in judged.verdicts):
                 result.add(gap_behind(recording, call.node, _TOO_ROUGH))
             # What a deliberate backward sends on is still followed to the parameters.
-            allowed = [replace(v, kind=None, gap=Gap(0.0, 0.0, 0.0)) if v.kind and judged.deliberate else v for v in judged.verdicts]
+            allowed = [
+                replace(v, kind=None, gap=Gap(0.0, 0.0, 0.0)) if v.kind and judged.deliberate else v
+                for v in judged.verdicts
+            ]
             result.add(result_of(recording, call, request.names, [each for each in allowed if not each.kind], None))
         for deliberate in (False, True):
             if group := [(call, judged) for call, judged in wrong if judged.deliberate == deliberate]:
@@ -100,7 +103,10 @@ class KernelCheck:
 
 
 def _finding(recording: Recording, wrong: list[tuple[Call, KernelVerdicts]], request: Request) -> Result:
-    cause, right = _cause(recording, *wrong[0]), {call.node: each.right for call, each in wrong if each.right is not None}
+    cause, right = (
+        _cause(recording, *wrong[0]),
+        {call.node: each.right for call, each in wrong if each.right is not None},
+    )
     faults = [] if cause.deliberate else spread(recording, request.names, right, wrong[0][1].faults[0])
     measured = {fault.parameter for fault in faults}
     for call, judged in wrong:
@@ -129,5 +135,7 @@ def _overwritten_gradient(recording: Recording, node: Node, request: Request) ->
     names = [name for name in recording.behind([edge[0]]) if name in request.names] or recording.nearest(edge)
     faults = [Verdict(name, PATH, Gap(math.nan, 1.0, distance), math.nan, 0.0, "diverged", True) for name in names]
     victim = f"{edge[0].name or edge[0].operator.name} ({shorten(edge[0].site.location or 'a parameter')})"
-    detail = f"its backward overwrites the incoming gradient, which autograd has also handed to {victim}. Give it a copy."
+    detail = (
+        f"its backward overwrites the incoming gradient, which autograd has also handed to {victim}. Give it a copy."
+    )
     return [Finding(in_model_order(recording, faults), cause_at(node, [detail, *definition_lines(node)]))]

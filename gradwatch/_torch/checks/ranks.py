@@ -71,7 +71,11 @@ def _odd_ones(group: dict[int, Replica], tolerance: float, least: float) -> list
     """The majority is taken to be right, or else the rank nearest to the mean of the local gradients."""
     values = np.array([each.gradient for each in group.values()])
     allowed = tolerance * float(np.linalg.norm(values, axis=1).max())
-    if not np.isfinite(values).all() or allowed <= tolerance * least or np.linalg.norm(np.ptp(values, axis=0)) <= allowed:
+    if (
+        not np.isfinite(values).all()
+        or allowed <= tolerance * least
+        or np.linalg.norm(np.ptp(values, axis=0)) <= allowed
+    ):
         return []
     mean = np.mean([each.local or each.gradient for each in group.values()], axis=0)
     votes = Counter(map(tuple, values))
@@ -96,7 +100,9 @@ def _reduce_scatter(ranks: Sequence[Digests]) -> Iterator[Finding]:
         if gap.distance > LOOSE * abs(factor) * max(size, least) or not factor:
             faults.append(Verdict(name, "the ranks' own gradients", gap, math.nan, FLOOR, "diverged"))
     if faults:
-        yield Finding(faults, Cause("reduce_scatter", details=("the shards are not those of the ranks' mean gradient",)))
+        yield Finding(
+            faults, Cause("reduce_scatter", details=("the shards are not those of the ranks' mean gradient",))
+        )
 
 
 def _collectives(ranks: Sequence[Digests]) -> Iterator[Finding]:

@@ -64,7 +64,9 @@ class CutOffCheck:
             hidden = [name for name in (node.kernel.hidden if node.kernel else ()) if name in window.parameters]
             names = [name for name in hidden if name in request.names and name not in window.received]
             if names and window.received and not any(node.sources) and any(map(callable, node.arguments[0])):
-                faults = [Verdict(name, PATH, Gap(0.0, math.nan, math.nan), math.nan, FLOOR, "zero", True) for name in names]
+                faults = [
+                    Verdict(name, PATH, Gap(0.0, math.nan, math.nan), math.nan, FLOOR, "zero", True) for name in names
+                ]
                 detail = "none of its inputs takes a gradient, so its block gets none. Pass use_reentrant=False."
                 result.findings.append(Finding(faults, cause_at(node, [detail], bundle.of_checkpoint())))
         return result

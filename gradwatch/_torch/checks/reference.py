@@ -39,7 +39,7 @@ class ReferenceCheck:
             judged = attempt(lambda: self._judge(recording, call)) or judge_slopes(call)
         except NotCheckable as error:
             return gap_behind(recording, call.node, str(error), self._name)
-        if not judged.faults and not recording.complete and call.outputs:
+        if judged.strayed:
             forward = attempt(lambda: judge_forward(call, self._name, self._path))
             judged = forward if forward and forward.faults else judged
         return result_of(recording, call, names, judged.verdicts, judged.cause)
@@ -142,5 +142,7 @@ class _Search:
             if verdict.parameter in self._names:
                 named.append(verdict)
             elif verdict.kind or spreads:
-                named += renamed([verdict], {verdict.parameter: self.recording.nearest(self._program.edges[verdict.parameter])})
+                named += renamed(
+                    [verdict], {verdict.parameter: self.recording.nearest(self._program.edges[verdict.parameter])}
+                )
         return named

@@ -70,5 +70,9 @@ class SecondLossCheck:
         part = next(reversed(window.micro_batches), None)
         if part is None or part.reference is None:
             raise NotCheckable("reference= needs the batch, so compute the loss through watch.forward.")
-        first, second = (Sum([Rerun(window.model, each, window.unit)]) for each in (part, replace(part, compute=part.reference)))
-        return compare(PATH, first, second, request, Cause(details=("the loss given as reference= has another gradient",)))
+        first, second = (
+            Sum([Rerun(window.model, each, window.unit)]) for each in (part, replace(part, compute=part.reference))
+        )
+        return compare(
+            PATH, first, second, request, Cause(details=("the loss given as reference= has another gradient",))
+        )

@@ -42,7 +42,9 @@ class Sentinel:
     def __init__(self, model: Model, parameters: list[Tensor]) -> None:
         self.parameters, self.names = parameters, model.names_of(parameters)
         self.unread: deque[Observation] = deque()
-        alternatives = {name for name, module in model.named_modules() if isinstance(module, nn.ModuleList | nn.ModuleDict)}
+        alternatives = {
+            name for name, module in model.named_modules() if isinstance(module, nn.ModuleList | nn.ModuleDict)
+        }
         weights = [
             wiring.Weight(name, *_shape_of(each), _siblings(name, alternatives))
             for name, each in zip(self.names, parameters, strict=True)

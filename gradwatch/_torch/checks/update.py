@@ -28,10 +28,11 @@ from gradwatch._torch.replay.paths import FLOAT64, TRAINING
 from gradwatch._torch.replay.trial import Roll
 from gradwatch._torch.tensors import flatten, is_finite, relative_distance, size_of, tensors_in
 
-SAMPLE_SIZE = 2**21  # numbers of all sampled weights
-SLICE_SIZE = 2**17
+SAMPLE_SIZE = 2**18  # numbers of all sampled weights
+SLICE_SIZE = 2**13
 LARGEST_WHOLE = 2**24  # for an optimizer that mixes a weight's rows, such as Muon
-MOST_TENSORS = 256
+MOST_TENSORS = 48
+MOST_SLICES = 12  # of a large model, which is checked as a share of its training time
 ROOM_ON_DEVICE = 8  # times the weights: for the optimizer's new state, its temporaries, and the samples
 LOST_SHARE = 0.9
 MOST_SIMULATED_STEPS = 300
@@ -63,23 +64,34 @@ class UpdateCheck:
         if optimizer is None:
             raise NotCheckable("the optimizer is not one of torch's, so it cannot be copied.")
         self._turn += 1
-        trained = {name: each for name, each in update.parameters.items() if name in request.names and each.grad is not None}
+        trained = {
+            name: each for name, each in update.parameters.items() if name in request.names and each.grad is not None
+        }
         samples = dict(self._sample(optimizer, trained))
         if samples and is_finite(tensor for each in samples.values() for tensor in (each.weight, each.gradient)):
             with_gradient = sum(each.grad is not None for each in update.parameters.values())
             is_all = len(samples) == with_gradient and all(map(_is_whole, samples.values()))
-            update.afterwards.append(partial(self._judge, optimizer, OptimizerCopy(update.model, optimizer), samples, is_all))
+            update.afterwards.append(
+                partial(self._judge, optimizer, OptimizerCopy(update.model, optimizer), samples, is_all)
+            )
         return Result()
 
     def _sample(self, optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> Iterator[tuple[str, Sample]]:
         """Those that have waited longest. One with a finding stays in view."""
         room, needed = SAMPLE_SIZE, ROOM_ON_DEVICE * sum(map(size_of, parameters_of(optimizer)))
         on_host = any(devices.free_bytes(each) < needed for each in devices.accelerators(parameters.values()))
-        for name in sorted(parameters, key=lambda name: self._checked_at.get(name, 0))[:MOST_TENSORS]:
+        is_large = sum(each.numel() for each in parameters.values()) > SAMPLE_SIZE
+        for name in sorted(parameters, key=lambda name: self._checked_at.get(name, 0))[
+            : MOST_SLICES if is_large else MOST_TENSORS
+        ]:
             parameter, rows = parameters[name], None
             local, state = private.local_shard(parameter), tensors_in(dict(optimizer.state.get(parameter, {})))
-            can_cut = type(optimizer) not in self._mixes_rows and parameter.grad.layout == torch.strided  # type: ignore[union-attr]
-            if local.numel() > SLICE_SIZE and can_cut and all(s.numel() == 1 or s.shape == parameter.shape for s in state):
+            can_cut = is_large and type(optimizer) not in self._mixes_rows and parameter.grad.layout == torch.strided  # type: ignore[union-attr]
+            if (
+                local.numel() > SLICE_SIZE
+                and can_cut
+                and all(s.numel() == 1 or s.shape == parameter.shape for s in state)
+            ):
                 length = max(SLICE_SIZE * len(local) // local.numel(), 2)
                 start = self._turn * length % max(len(local) - length, 1)
                 rows = slice(start, start + length)
@@ -92,7 +104,9 @@ class UpdateCheck:
 
     def _judge(self, optimizer: Optimizer, twin: OptimizerCopy, samples: dict[str, Sample], is_all: bool) -> Result:
         expected = twin.step(samples, FLOAT64)
-        after = {name: Sample.of(optimizer, each.parameter, each.rows, each.weight.is_cpu) for name, each in samples.items()}
+        after = {
+            name: Sample.of(optimizer, each.parameter, each.rows, each.weight.is_cpu) for name, each in samples.items()
+        }
         unit = max(_unit(each.weight) for each in samples.values())
         rerolled = cache(lambda: [twin.step(samples, FLOAT64, Roll(roll, jitter(unit))) for roll in (1, 2, 3)])
         result, findings = Result(), dict[str | None, list[Verdict]]()
@@ -108,11 +122,15 @@ class UpdateCheck:
                 result.verdicts.append(verdicts[part])
         for part, faults in findings.items():
             result.add(Result(faults, [Finding(faults, _cause(optimizer, part, samples[faults[0].parameter]))]))
-        moved = math.hypot(*(norm(flatten(after[name].weight) - flatten(each.weight)) for name, each in samples.items()))
+        moved = math.hypot(
+            *(norm(flatten(after[name].weight) - flatten(each.weight)) for name, each in samples.items())
+        )
         if size := math.hypot(*(norm(flatten(each.weight)) for each in samples.values())):
             result.scalars["update_ratio"] = moved / size
         healthy = {verdict.parameter for verdict in result.verdicts if not verdict.kind}
-        result.add(self._lost_updates(optimizer, twin, {n: s for n, s in samples.items() if n in healthy}, after, expected))
+        result.add(
+            self._lost_updates(optimizer, twin, {n: s for n, s in samples.items() if n in healthy}, after, expected)
+        )
         return result
 
     def _coupled(self, optimizer: Optimizer, sample: Sample) -> list[Skipped]:
@@ -122,14 +140,22 @@ class UpdateCheck:
         return [Skipped(f"{type(optimizer).__name__} couples its parameters, and they are too many to copy.", PATH)]
 
     def _lost_updates(
-        self, optimizer: Optimizer, twin: OptimizerCopy, samples: dict[str, Sample], after: dict[str, Sample], expected: Stepped
+        self,
+        optimizer: Optimizer,
+        twin: OptimizerCopy,
+        samples: dict[str, Sample],
+        after: dict[str, Sample],
+        expected: Stepped,
     ) -> Result:
         """At two checks, without a warm-up between them, and also over many steps of a copy in the same dtype."""
         rates = {id(p): float(group.get("lr") or 0) for group in optimizer.param_groups for p in group["params"]}
         twice = []
         for name, sample in samples.items():
             before, rate = self._lost.pop(name, None), rates[id(sample.parameter)]
-            if _unit(sample.weight) > FLOAT32_UNIT and _lost_share(sample, after[name].weight, expected[name][0]) > LOST_SHARE:
+            if (
+                _unit(sample.weight) > FLOAT32_UNIT
+                and _lost_share(sample, after[name].weight, expected[name][0]) > LOST_SHARE
+            ):
                 self._lost[name], self._checked_at[name] = rate, -1
                 twice += [name] if before is not None and rate <= before else []
         if not twice or twin.drew:
@@ -138,10 +164,14 @@ class UpdateCheck:
         sample = samples[name]
         step = relative_distance(expected[name][0], sample.weight)
         times = min(math.ceil(4 * _unit(sample.weight) / step), MOST_SIMULATED_STEPS)
-        narrow, wide = (attempt(partial(twin.step, {name: sample}, path, Roll(), times)) for path in (TRAINING, FLOAT64))
+        narrow, wide = (
+            attempt(partial(twin.step, {name: sample}, path, Roll(), times)) for path in (TRAINING, FLOAT64)
+        )
         if not (narrow and wide) or twin.drew or _lost_share(sample, narrow[name][0], wide[name][0]) <= LOST_SHARE:
             return Result()
-        if len(narrow[name][1]) > len(wide[name][1]) or len(after[name].state) > len(twin.step({name: replace(sample, state={})}, FLOAT64)[name][1]):
+        if len(narrow[name][1]) > len(wide[name][1]) or len(after[name].state) > len(
+            twin.step({name: replace(sample, state={})}, FLOAT64)[name][1]
+        ):
             return Result()  # it keeps more state for 16 bits, such as a compensation or a master copy
         self._checked_at.update(dict.fromkeys(twice, self._turn))
         return Result(notices=[wiring.lost_update(twice, str(sample.weight.dtype).removeprefix("torch."))])
@@ -212,4 +242,6 @@ def _cause(optimizer: Optimizer, part: str | None, sample: Sample) -> Cause:
     details += [f"it runs with {key}=True; try without" for key in ("fused", "foreach") if group.get(key)]
     details += ["the parameter is not contiguous; try .contiguous()"] * (not sample.parameter.is_contiguous())
     code = getattr(inspect.unwrap(type(optimizer).step), "__code__", None)
-    return Cause(f"{type(optimizer).__name__}.step", None, code and f"{code.co_filename}:{code.co_firstlineno}", tuple(details))
+    return Cause(
+        f"{type(optimizer).__name__}.step", None, code and f"{code.co_filename}:{code.co_firstlineno}", tuple(details)
+    )

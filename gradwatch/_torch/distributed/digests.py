@@ -10,12 +10,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from gradwatch._core.causes import Cause
 from gradwatch._torch import private
 from gradwatch._torch.capture.window import Window
 from gradwatch._torch.localize.causes import cause_at, definition_lines
 from gradwatch._torch.model import Model
 from gradwatch._torch.recording import OUTSIDE, Kind, Recording
-from gradwatch._core.causes import Cause
 from gradwatch._torch.tensors import digest, flatten, is_inexact
 
 MOST_COLUMNS = 16
@@ -65,7 +65,9 @@ def wrappers_of(model: Model) -> list[DistributedDataParallel]:
     return [each for each in found if hasattr(each, "reducer") and not own.isdisjoint(map(id, each.modules()))]
 
 
-def of_window(window: Window, wrappers: list[DistributedDataParallel], collectives: dict[Hashable, Collective]) -> Digests:
+def of_window(
+    window: Window, wrappers: list[DistributedDataParallel], collectives: dict[Hashable, Collective]
+) -> Digests:
     groups: dict[int, Hashable] = {}
     for ddp in wrappers:
         first, averages = dist.get_process_group_ranks(ddp.process_group)[0], private.averages_every_step(ddp)
@@ -73,7 +75,9 @@ def of_window(window: Window, wrappers: list[DistributedDataParallel], collectiv
             is_own = not averages or name in ddp.parameters_to_ignore
             groups[id(parameter)] = ("rank", dist.get_rank()) if is_own else first
     is_sharded = any(hasattr(each, "placements") for each in window.parameters.values())
-    digests = Digests({}, collectives, window.factor if is_sharded else None, bool(wrappers) or is_sharded, bool(wrappers))
+    digests = Digests(
+        {}, collectives, window.factor if is_sharded else None, bool(wrappers) or is_sharded, bool(wrappers)
+    )
     factor = (window.factor or 0.0) / window.unscaled_by
     for name, parameter in window.parameters.items():
         gradient: Any = parameter.grad
@@ -102,7 +106,9 @@ def collectives_in(recording: Recording) -> dict[Hashable, Collective]:
             inputs = [(call.inputs[index], g) for index, g in call.outgoing.items()]
             names = [name for source in node.sources for name in recording.nearest(source)] or [OUTSIDE]
             widths = {value.shape[-1:] for value, _ in (*outputs, *inputs)}
-            (ours, size), (theirs, _) = (_products(dict(enumerate(pairs)), len(widths) == 1) for pairs in (outputs, inputs))
+            (ours, size), (theirs, _) = (
+                _products(dict(enumerate(pairs)), len(widths) == 1) for pairs in (outputs, inputs)
+            )
             detail = "summed over ranks, its backward is not the derivative of its forward: other ranks' share is lost"
             cause = cause_at(node, [detail, *definition_lines(node)])
             found[node.key] = Collective(ours, theirs, node.unit * size, names, cause)
@@ -114,7 +120,9 @@ def _products(pairs: Mapping[int, tuple[Tensor, Tensor]], by_column: bool) -> tu
     total, size = torch.zeros(MOST_COLUMNS, dtype=torch.float64, device="cpu"), 0.0
     for value, gradient in pairs.values():
         if is_inexact(value) and not value.is_complex() and value.numel():
-            products = (flatten(value) * flatten(gradient)).reshape(-1, value.shape[-1] if by_column and value.dim() else 1)
+            products = (flatten(value) * flatten(gradient)).reshape(
+                -1, value.shape[-1] if by_column and value.dim() else 1
+            )
             columns = products.sum(0).cpu()
             total.index_add_(0, torch.arange(len(columns), device="cpu") % MOST_COLUMNS, columns)
             size += float(products.norm())

@@ -34,7 +34,9 @@ class Exchange:
     @classmethod
     def of_process_group(cls) -> "Exchange":
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun keeps its store over a restart
-        return cls(private.default_store(f"gradwatch/{attempt}/{next(_watches)}"), dist.get_rank(), dist.get_world_size())
+        return cls(
+            private.default_store(f"gradwatch/{attempt}/{next(_watches)}"), dist.get_rank(), dist.get_world_size()
+        )
 
     def ask(self, topic: object, message: Any, decide: Callable[[list[Any]], Any], patience: float) -> tuple[Any, Any]:
         """The reply, or None if a rank does not come. `decide` runs on rank 0, and returns the reply and what it keeps."""

@@ -84,7 +84,9 @@ class Ranks:
         outcomes, self._unsent = [*self._unsent, *message.outcomes], []
         if exchange.rank:  # rank 0's own verdicts fill the curves; of the others' only faults matter
             outcomes = [replace(each, verdicts=[v for v in each.verdicts if v.kind]) for each in outcomes]
-        reply, everything = exchange.ask(topic, replace(message, outcomes=outcomes), lambda m: self.decide(step, m), patience)
+        reply, everything = exchange.ask(
+            topic, replace(message, outcomes=outcomes), lambda m: self.decide(step, m), patience
+        )
         return reply and replace(reply, outcomes=everything or reply.outcomes)  # type: ignore[no-any-return]
 
     def decide(self, step: int, messages: Sequence[Message]) -> tuple[Message, list[Outcome]]:
@@ -95,7 +97,11 @@ class Ranks:
             outcomes += [conclude(result, self._monitor.options, step, rank) for rank, result in results]
         # One of each kind comes first, since the kind decides what all ranks do.
         news = [each for each in outcomes if each.alerts or each.notices]
-        leads = {kind: each for each in news[::-1] for kind in (*(a.kind for a in each.alerts), *(n.code for n in each.notices))}
+        leads = {
+            kind: each
+            for each in news[::-1]
+            for kind in (*(a.kind for a in each.alerts), *(n.code for n in each.notices))
+        }
         shared = list({id(each): each for each in (*news[:MOST_SHARED], *leads.values())}.values())
         reply = Message(
             [Outcome(each.step, alerts=each.alerts, notices=each.notices) for each in shared],

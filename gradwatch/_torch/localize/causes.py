@@ -74,12 +74,16 @@ def gap_behind(recording: Recording, node: Node, reason: str, path: str | None =
     return Result(skipped=[Skipped(subject + reason, path, tuple(names))] if names else [])
 
 
-def spread(recording: Recording, names: Collection[str], right: Mapping[Node, Gradients], like: Verdict) -> list[Verdict]:
+def spread(
+    recording: Recording, names: Collection[str], right: Mapping[Node, Gradients], like: Verdict
+) -> list[Verdict]:
     """The faults of the parameters behind some nodes, by replaying on from the gradients that those should have sent."""
     wanted = recording.bits(set(names).intersection(recording.behind(right)))
     if not recording.complete or not wanted:
         return []
-    program = StepProgram(recording, wanted, {node: {**recording.live[node].outgoing, **each} for node, each in right.items()})
+    program = StepProgram(
+        recording, wanted, {node: {**recording.live[node].outgoing, **each} for node, each in right.items()}
+    )
     trial = attempt(lambda: ReplayTrial(like.path, program, FLOAT64, program.live))
     faults = []
     for name in filter(program.edges.__contains__, recording.names(wanted)) if trial else ():
@@ -87,18 +91,26 @@ def spread(recording: Recording, names: Collection[str], right: Mapping[Node, Gr
         verdict = replace(like, parameter=name, gap=Gap.between(trial.observed.get(name), trial.reference.get(name)))
         is_rounding = verdict.gap.reference_norm < 1e-6 * verdict.gap.norm and like.gap.error < 1e3
         if verdict.gap.error > like.allowance and not is_rounding:
-            faults.append(with_sample(verdict.as_fault(like.noise, None, like.persistent), trial.observed, trial.reference))
+            faults.append(
+                with_sample(verdict.as_fault(like.noise, None, like.persistent), trial.observed, trial.reference)
+            )
     return faults
 
 
 def cures(call: Call, is_right: Callable[[Mapping[str, Tensor]], bool]) -> list[str]:
     """Says which single change of path makes the fault go away."""
     operator = call.node.operator
-    applies = {"native": operator.vendor or operator.name in FORMULAS, "cpu": any(d.type != "cpu" for d in call.node.devices)}
+    applies = {
+        "native": operator.vendor or operator.name in FORMULAS,
+        "cpu": any(d.type != "cpu" for d in call.node.devices),
+    }
     right: list[str] = []
     wrong: list[str] = []
     for name, path in _SINGLE_CHANGES.items():
-        if applies.get(name, True) and (gradients := attempt(partial(CallProgram(call).gradients, path, Roll()))) is not None:
+        if (
+            applies.get(name, True)
+            and (gradients := attempt(partial(CallProgram(call).gradients, path, Roll()))) is not None
+        ):
             (right if is_right(gradients) else wrong).append(name)
     if not right:
         return [f"it stays on the {' and the '.join(wrong)} path"] if wrong else []

@@ -37,7 +37,10 @@ class Line:
         if not moved.any():  # a scalar loss may only have been rounded
             return len(y0) > 8 or torch.equal(y0, self.at(1)[1])
         parts = [(y0[i : i + len(x0)], y1[i : i + len(x0)]) for i in range(0, len(y0) - len(x0) + 1, len(x0))]
-        follows = sum(int(((a != b) & (((a - x0).abs() <= 4 * unit * x0.abs()) | ((b - x1).abs() <= 4 * unit * x1.abs()))).sum()) for a, b in parts)
+        follows = sum(
+            int(((a != b) & (((a - x0).abs() <= 4 * unit * x0.abs()) | ((b - x1).abs() <= 4 * unit * x1.abs()))).sum())
+            for a, b in parts
+        )
         return follows >= 0.95 * int(moved.sum())
 
     def jumps(self, unit: float) -> bool:
@@ -53,4 +56,6 @@ class Line:
                 high, x1, y1 = middle, x, y
             else:
                 low, x0, y0 = middle, x, y
-        return float((y1 - y0).abs().max()) > JUMP * (rounding + slope * float((x1 - x0).abs().max())) * (1 if unit > 2.0**-20 else 100)
+        return float((y1 - y0).abs().max()) > JUMP * (rounding + slope * float((x1 - x0).abs().max())) * (
+            1 if unit > 2.0**-20 else 100
+        )

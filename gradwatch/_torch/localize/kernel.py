@@ -99,7 +99,9 @@ def _against_body(program: KernelProgram, live: Gradients, right: Gradients, ver
         recorded = merged[of_live.parameter]
         if of_live.kind and not of_body.kind:
             merged[of_live.parameter] = recorded if recorded.kind else recorded.as_fault(of_live.noise)
-        elif of_body.kind or (recorded.kind and not of_live.blind and STEADY * of_live.gap.error < min(recorded.gap.error, 1)):
+        elif of_body.kind or (
+            recorded.kind and not of_live.blind and STEADY * of_live.gap.error < min(recorded.gap.error, 1)
+        ):
             merged[of_live.parameter] = of_live
     return KernelVerdicts(list(merged.values()), right if is_faithful else None)
 
@@ -107,7 +109,7 @@ def _against_body(program: KernelProgram, live: Gradients, right: Gradients, ver
 def _is_deliberate(program: KernelProgram, judged: KernelVerdicts) -> bool:
     call, kernel, fault = program.call, program.call.node.kernel, judged.faults[0]
     assert kernel is not None
-    if kernel.is_graph or kernel.custom is None and not call.node.operator.name.count("::"):
+    if kernel.is_graph or (kernel.custom is None and not call.node.operator.name.count("::")):
         return kernel.detaches  # generated code has no author's backward, but it obeys a detach
     if fault.persistent is False and not program.drew:
         return False
@@ -140,7 +142,9 @@ def probe_kernel(program: KernelProgram) -> KernelVerdicts:
     if faults:
         detail = "its result depends on uninitialised memory: it adds into a new tensor, or leaves a part unwritten"
         return KernelVerdicts(faults, detail=detail)
-    incoming = {i: (typical_size(g) * (uniform(g, i) + 0.25)).to(g.dtype) for i, g in call.incoming.items() if not g.is_sparse}
+    incoming = {
+        i: (typical_size(g) * (uniform(g, i) + 0.25)).to(g.dtype) for i, g in call.incoming.items() if not g.is_sparse
+    }
     judged = judge_kernel(program.with_incoming(incoming)) if incoming else KernelVerdicts([])
     if judged.deliberate:
         return KernelVerdicts([])
@@ -149,4 +153,6 @@ def probe_kernel(program: KernelProgram) -> KernelVerdicts:
 
 
 def _gap(observed: Tensor | None, reference: Tensor | None) -> Gap:
-    return Gap.between(*(None if each is None else flatten(each, torch.device("cpu")) for each in (observed, reference)))
+    return Gap.between(
+        *(None if each is None else flatten(each, torch.device("cpu")) for each in (observed, reference))
+    )

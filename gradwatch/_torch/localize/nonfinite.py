@@ -30,7 +30,9 @@ def spoiled(recording: Recording, names: Collection[str]) -> list[str]:
     """The parameters whose gradient from this pass is not finite. A sample shows only those that it holds."""
     if recording.complete:
         leaves = recording.parameters
-        return [name for name in names if name in leaves and not is_finite(recording.live[leaves[name]].incoming.values())]
+        return [
+            name for name in names if name in leaves and not is_finite(recording.live[leaves[name]].incoming.values())
+        ]
     sent = ((call.node.sources[i], each) for call in recording.calls for i, each in (call.outgoing or {}).items())
     behind = set(recording.behind(source[0] for source, gradient in sent if source and not is_finite([gradient])))
     return [name for name in names if name in behind]
@@ -38,8 +40,12 @@ def spoiled(recording: Recording, names: Collection[str]) -> list[str]:
 
 def explain(recording: Recording, names: list[str]) -> Finding:
     bits = recording.bits(names)
-    calls = sorted((call for call in recording.calls if recording.upstream.get(call.node, 0) & bits), key=lambda c: c.node.order)
-    spoiler = next((call for call in reversed(calls) if is_finite(call.incoming.values()) and not is_finite(_sent(call))), None)
+    calls = sorted(
+        (call for call in recording.calls if recording.upstream.get(call.node, 0) & bits), key=lambda c: c.node.order
+    )
+    spoiler = next(
+        (call for call in reversed(calls) if is_finite(call.incoming.values()) and not is_finite(_sent(call))), None
+    )
     loss_is_finite = is_finite(recording.losses)
     brought = next((call for call in calls if _is_given_nan(call, loss_is_finite)), None)
     made = next((c for c in calls if _has_nan(c.outputs) and not _has_nan(c.inputs)), None)
@@ -58,19 +64,29 @@ def explain(recording: Recording, names: list[str]) -> Finding:
     elif at.node.kind is Kind.KERNEL:
         sandbox = Sandbox(recording.model)
         with sandbox.protecting():
-            rerun = attempt(lambda: KernelProgram(at, sandbox).run(at.inputs, at.incoming)) if at.node.kernel and not at.node.kernel.hidden else None
+            rerun = (
+                attempt(lambda: KernelProgram(at, sandbox).run(at.inputs, at.incoming))
+                if at.node.kernel and not at.node.kernel.hidden
+                else None
+            )
         persistent = rerun and not is_finite([*rerun.gradients.values(), *rerun.outputs])
         place = definition_lines(at.node) if at is spoiler else []
         cause = cause_at(at.node, [origin, *place], bundle.of_kernel(at, {}) if at is spoiler else None)
     elif at.node.kind is Kind.DERIVATIVE:
         higher = derivatives.first_wrong(at, derivatives.is_nonfinite)
-        cause = cause_at(higher[0].node, [origin], bundle.of_call(higher[0], "nonfinite", higher[1])) if higher else cause_at(at.node, [origin])
+        cause = (
+            cause_at(higher[0].node, [origin], bundle.of_call(higher[0], "nonfinite", higher[1]))
+            if higher
+            else cause_at(at.node, [origin])
+        )
     else:
         helps = at is spoiler and is_finite(at.inputs)
         persistent = not is_finite(_repeat(at)) if helps else True
         details = cures(at, lambda gradients: is_finite(gradients.values())) if helps and persistent else []
         cause = cause_at(at.node, [origin, *details], bundle.of_call(at, "nonfinite"))
-    return Finding([replace(fault, persistent=persistent) for fault in in_model_order(recording, unmeasured(names))], cause)
+    return Finding(
+        [replace(fault, persistent=persistent) for fault in in_model_order(recording, unmeasured(names))], cause
+    )
 
 
 def _sent(call: Call) -> list[Tensor]:
@@ -94,7 +110,9 @@ def _has_nan(tensors: Iterable[Tensor | None]) -> bool:
 def _is_given_nan(call: Call, loss_is_finite: bool) -> bool:
     """A mask may hold negative infinities, so of the infinities only a positive one counts."""
     constants = _present(each for each, source in zip(call.inputs, call.node.sources, strict=False) if source is None)
-    infinite = not loss_is_finite and any(each.is_floating_point() and each.to_dense().isposinf().any() for each in constants)
+    infinite = not loss_is_finite and any(
+        each.is_floating_point() and each.to_dense().isposinf().any() for each in constants
+    )
     return _has_nan(constants) or infinite
 
 

@@ -18,6 +18,7 @@ from gradwatch._torch.replay.kernel import KernelProgram
 from gradwatch._torch.replay.paths import TRAINING, Path
 from gradwatch._torch.replay.sandbox import Sandbox
 from gradwatch._torch.replay.slopes import Claim, Slopes, typical_size
+from gradwatch._torch.replay.step import strays
 from gradwatch._torch.replay.trial import CallProgram, ReplayTrial, Roll, backward_of, named
 from gradwatch._torch.tensors import is_finite, is_inexact
 
@@ -29,6 +30,8 @@ class Judged:
     verdicts: list[Verdict]
     """Named by the position of the input."""
     cause: Cause | None = None
+    strayed: bool = False
+    """Its output on the other path is further from training's than rounding allows."""
 
     @property
     def faults(self) -> list[Verdict]:
@@ -40,10 +43,12 @@ def judge_backward(call: Call, name: str, path: Path, explained: Explained, reco
     if not is_finite([*call.incoming.values(), *(call.outgoing or {}).values()]):
         return Judged([])  # the sentinel's business
     live = None if call.outgoing is None or call.without_dropout else named(call.outgoing)
-    trial = ReplayTrial(name, CallProgram(call), path, live, replace(TRAINING, without_dropout=call.without_dropout))
+    trial = ReplayTrial(
+        name, program := CallProgram(call), path, live, replace(TRAINING, without_dropout=call.without_dropout)
+    )
     judged = Judged(judge(trial, list(map(str, call.wanted)), explained))
     if not judged.faults:
-        return judged
+        return replace(judged, strayed=not call.node.operator.moves and strays(call, program.first_outputs))
     fault = judged.faults[0]
     if call.hooked:
         return replace(judged, cause=hook_cause(call))
@@ -124,7 +129,12 @@ class _Forward(CallProgram):
 def judge_forward(call: Call, name: str, path: Path) -> Judged:
     """A wrong output makes the gradients behind it wrong too, though each backward is right for its inputs."""
     node, live = call.node, _floats(call.outputs)
-    if node.kind is not Kind.OPERATOR or node.operator.ambiguous or call.without_dropout or not is_finite(live.values()):
+    if (
+        node.kind is not Kind.OPERATOR
+        or node.operator.ambiguous
+        or call.without_dropout
+        or not is_finite(live.values())
+    ):
         return Judged([])
     trial = ReplayTrial(name, _Forward(call), path, live)
     # A small difference of large inputs is as far off as their rounding, however steady that is.

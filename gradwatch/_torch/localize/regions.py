@@ -25,18 +25,27 @@ def narrowed(node: Node, region: Region, eager: Recording, right: Collection[str
     """`right` are the parameters whose gradients agree. The fault lies where nothing behind it is right."""
     writer, bits = bundle.of_region(region, eager), eager.bits(right)
     if any(each.hooks or live.hooked for each, live in eager.live.items()):
-        return cause_at(node, [*details, "the region has a gradient hook; compiled code can skip or misplace one"], writer)
+        return cause_at(
+            node, [*details, "the region has a gradient hook; compiled code can skip or misplace one"], writer
+        )
     suspects = [
         call
         for each in reversed(eager.nodes)
-        if each.kind is Kind.OPERATOR and (call := eager.call_of.get(each)) and not each.operator.moves and not call.draws
+        if each.kind is Kind.OPERATOR
+        and (call := eager.call_of.get(each))
+        and not each.operator.moves
+        and not call.draws
         if any(source and eager.upstream[source[0]] and not eager.upstream[source[0]] & bits for source in each.sources)
     ]
     distinct = list({call.node.signature + (call.node.site.module,): call for call in suspects}.values())  # type: ignore[operator]
     for call in distinct[:MOST_COMPILES]:
         if attempt(partial(_is_wrong_when_compiled, call, region)):
             place = ", ".join(filter(None, [shorten(call.node.site.location or ""), call.node.site.module]))
-            cause = cause_at(node, [*details, f"narrowed to {call.node.operator.name} ({place}), which is wrong when compiled alone"], writer)
+            cause = cause_at(
+                node,
+                [*details, f"narrowed to {call.node.operator.name} ({place}), which is wrong when compiled alone"],
+                writer,
+            )
             return replace(cause, module=call.node.site.module or cause.module, location=call.node.site.location)
     names = [" in ".join(filter(None, [call.node.operator.name, call.node.site.module])) for call in distinct]
     among = f"; it lies at or behind {list_names(names)}" if names else ""
@@ -45,7 +54,10 @@ def narrowed(node: Node, region: Region, eager: Recording, right: Collection[str
 
 def of_graph(recording: Recording, call: Call, verdicts: Collection[Verdict]) -> Cause:
     """For a compiled graph that finite differences have shown to be wrong. Its eager run drew other dropout masks."""
-    region, details = call.node.kernel and call.node.kernel.region, ["its backward is not the derivative of its forward"]
+    region, details = (
+        call.node.kernel and call.node.kernel.region,
+        ["its backward is not the derivative of its forward"],
+    )
     incoming = {i: uniform(each, i) for i, each in enumerate(region.outputs) if each.requires_grad} if region else {}
     eager = region and attempt(lambda: region.record_backward(incoming, {}))
     if not (region and eager):
@@ -62,7 +74,7 @@ def _is_wrong_when_compiled(call: Call, region: Region) -> bool:
     if call.node.view or call.node.written is not None or call.outgoing is None:
         return False
     # A code object of its own, so that this counts towards no recompile limit.
-    compiled = region.compile(types.FunctionType(_alone.__code__.replace(), {}))
+    compiled = region.compile(types.FunctionType(_alone.__code__.replace(), globals()))
     inputs = prepared(call.node, call.inputs, TRAINING)
     with foreign("compiling it alone"), call.node.autocast.entered():
         outputs = tensors_in(compiled(call.node.function, *call.node.filled(inputs)))

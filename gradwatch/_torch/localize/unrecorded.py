@@ -22,7 +22,9 @@ from gradwatch._torch.replay.rerun import MicroBatch, Rerun
 from gradwatch._torch.replay.trial import Roll
 from gradwatch._torch.tensors import flatten, local_part
 
-_NO_CALLABLE = "this step was not recorded; compute the loss through watch.forward, and it is run again to find the line"
+_NO_CALLABLE = (
+    "this step was not recorded; compute the loss through watch.forward, and it is run again to find the line"
+)
 _LATE = "it was found a step late, and looked for with the weights that it had spoiled replaced"
 
 
@@ -61,7 +63,9 @@ class LocalNorms:
 
     def _note(self, name: str, gradient: Tensor | None) -> None:
         if gradient is not None:
-            self.norms.setdefault(name, []).append(torch.linalg.vector_norm(local_part(gradient).detach().abs().float()))
+            self.norms.setdefault(name, []).append(
+                torch.linalg.vector_norm(local_part(gradient).detach().abs().float())
+            )
 
     def remove(self) -> None:
         for handle in self._handles:

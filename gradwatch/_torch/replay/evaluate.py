@@ -43,7 +43,10 @@ def evaluate(call: Call, inputs: Sequence[Tensor], path: Path) -> list[Tensor]:
         elif node.written is not None:
             inputs[node.written] = inputs[node.written].clone()
         autocast = node.autocast if path.dtype is None else devices.NO_AUTOCAST
-        with autocast.entered(), ReuseDraws(call.draws) if call.draws and not (path.without_dropout or call.muted) else nullcontext():
+        with (
+            autocast.entered(),
+            ReuseDraws(call.draws) if call.draws and not (path.without_dropout or call.muted) else nullcontext(),
+        ):
             result = _apply(call, inputs, path)
         return tensors_in(result) if node.written is None else [inputs[node.written]]
 

@@ -23,7 +23,9 @@ def attention(
         key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
-        scores = scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1), -math.inf)
+        scores = scores.masked_fill(
+            torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1), -math.inf
+        )
     if attn_mask is None:
         weights = scores.softmax(-1)
     else:
@@ -33,7 +35,9 @@ def attention(
     return torch.dropout(weights, dropout_p, True).to(value.dtype) @ value
 
 
-def grouped_mm(left: Tensor, right: Tensor, offs: Tensor | None = None, bias: None = None, out_dtype: Any = None) -> Tensor:
+def grouped_mm(
+    left: Tensor, right: Tensor, offs: Tensor | None = None, bias: None = None, out_dtype: Any = None
+) -> Tensor:
     """One matrix product for each group. `offs` holds where each group ends, along the dimension that 2D inputs cut."""
     if offs is None:
         return left @ right

@@ -38,7 +38,9 @@ class KernelProgram:
             return named(self.of_body(values, incoming, path)[1])
         return named(self.run(values, incoming, path).gradients)
 
-    def of_body(self, values: Sequence[Tensor], incoming: Gradients, path: Path) -> tuple[list[Tensor | None], Gradients]:
+    def of_body(
+        self, values: Sequence[Tensor], incoming: Gradients, path: Path
+    ) -> tuple[list[Tensor | None], Gradients]:
         """The outputs and gradients of the forward pass's recording. No user code runs."""
         assert self.call.body is not None
         inputs = prepared(self.call.node, values, path)
@@ -85,7 +87,9 @@ class KernelProgram:
     def _backward_alone(self, outputs: list[Tensor], incoming: Gradients, dtype: torch.dtype) -> Gradients:
         """Autograd would cast the gradient back to the output's dtype, so the backward function is called directly."""
         context = outputs[next(iter(incoming))].grad_fn
-        given = [fitted(incoming[i], each) if i in incoming else torch.zeros_like(each) for i, each in enumerate(outputs)]
+        given = [
+            fitted(incoming[i], each) if i in incoming else torch.zeros_like(each) for i, each in enumerate(outputs)
+        ]
         wide = Path(dtype)
         with torch.no_grad(), devices.NO_AUTOCAST.entered():
             returned = context.apply(*(wide.convert(each, each.device) for each in given))  # type: ignore[union-attr]

@@ -39,7 +39,10 @@ class Objective:
         outputs = function(leaves)
         # Masked outputs may be infinite or huge, and would swallow any change.
         present = {index: output.detach() for index in incoming if (output := outputs[index]) is not None}
-        incoming = {i: torch.where(out.to_dense().abs() < HUGE, fitted(incoming[i], out).to_dense(), 0) for i, out in present.items()}
+        incoming = {
+            i: torch.where(out.to_dense().abs() < HUGE, fitted(incoming[i], out).to_dense(), 0)
+            for i, out in present.items()
+        }
         self._weights = {index: flatten(each) for index, each in incoming.items()}
         self._centre = self._total(outputs)
         self.gradients = Flat(named(differentiate(outputs, incoming, leaves, self._wanted, FLOAT64)), inputs[0].device)
@@ -58,13 +61,17 @@ class Objective:
         return self._total(self._function(self._moved(offsets))) if offsets else self._centre
 
     def _moved(self, offsets: Mapping[str, Tensor]) -> list[Tensor]:
-        return [each + _shaped(offsets[str(i)], each) if str(i) in offsets else each for i, each in enumerate(self._point)]
+        return [
+            each + _shaped(offsets[str(i)], each) if str(i) in offsets else each for i, each in enumerate(self._point)
+        ]
 
     def _total(self, outputs: Sequence[Tensor | None]) -> float:
         total = 0.0
         for index, weights in self._weights.items():
             values = flatten(outputs[index])  # type: ignore[arg-type]
-            total += float(torch.where(weights != 0, values, 0) @ weights) if len(values) == len(weights) else float("nan")
+            total += (
+                float(torch.where(weights != 0, values, 0) @ weights) if len(values) == len(weights) else float("nan")
+            )
         return total
 
 

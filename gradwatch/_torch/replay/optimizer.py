@@ -42,10 +42,14 @@ class Sample:
             tensor = private.local_shard(tensor).detach()
             if not is_ordinary(tensor):
                 raise NotCheckable("its state is held in a tensor subclass, as 8-bit optimizers do.")
-            return (tensor[rows] if rows and tensor.shape == shape else tensor).to("cpu" if on_host else None, copy=True)
+            return (tensor[rows] if rows and tensor.shape == shape else tensor).to(
+                "cpu" if on_host else None, copy=True
+            )
 
         state = map_tensors(take, dict(optimizer.state.get(parameter, {})))
-        return cls(parameter, rows, take(parameter), take(parameter if parameter.grad is None else parameter.grad), state)
+        return cls(
+            parameter, rows, take(parameter), take(parameter if parameter.grad is None else parameter.grad), state
+        )
 
     def first_half(self) -> "Sample":
         half = max(len(self.weight) // 2, 1)
@@ -57,7 +61,7 @@ class OptimizerCopy:
     """Made just before the live step. It shares nothing with the optimizer that it could change."""
 
     def __init__(self, model: Model, optimizer: Optimizer) -> None:
-        self._kind, self._model = type(optimizer), model
+        self._kind = type(optimizer)
         self._held = [[id(each) for each in group["params"]] for group in optimizer.param_groups]
         self._shared: list[Any] = [*model.modules(), *(p for group in optimizer.param_groups for p in group["params"])]
         attributes = {
@@ -81,7 +85,11 @@ class OptimizerCopy:
             return copy.deepcopy(value, {**{id(each): each for each in self._shared}, **replacements})
 
     def step(
-        self, samples: Mapping[str, Sample], path: Path, roll: Roll = Roll(), times: int = 1  # noqa: B008
+        self,
+        samples: Mapping[str, Sample],
+        path: Path,
+        roll: Roll = Roll(),
+        times: int = 1,  # noqa: B008
     ) -> dict[str, tuple[Tensor, Mapping[str, Any]]]:
         """By name, the new weight and state."""
 
@@ -94,7 +102,11 @@ class OptimizerCopy:
         twin: Any = object.__new__(self._kind)
         attributes, settings, others = self._copied(self._parts, {id(self._original): twin, **by_id})
         groups = [
-            {**group, **{key: value for key, value in _PLAIN_KERNELS.items() if key in group}, "params": [by_id[key] for key in held if key in by_id]}
+            {
+                **group,
+                **{key: value for key, value in _PLAIN_KERNELS.items() if key in group},
+                "params": [by_id[key] for key in held if key in by_id],
+            }
             for group, held in zip(settings, self._held, strict=True)
         ]
         vars(twin).update(attributes, param_groups=groups, state=defaultdict(dict, others))
@@ -102,7 +114,7 @@ class OptimizerCopy:
             vars(weights[name]).update({} if private.is_wrapper(sample.parameter) else vars(sample.parameter))
             if sample.state:
                 twin.state[weights[name]] = map_tensors(convert, dict(sample.state))
-        sandbox = Sandbox(self._model)
+        sandbox = Sandbox(Model())
         sandbox.may_step, sandbox.refuses_pointers = twin, path.dtype is not None
         sandbox.keep_writes_to(tensors_in([weights, list(twin.state.values()), settings]))
         if roll.number:

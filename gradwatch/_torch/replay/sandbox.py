@@ -46,7 +46,9 @@ class UsesPointers(NotCheckable):
 
 
 class Sandbox(Listener):
-    def __init__(self, model: Model, stand_in: Callable[[Tensor], Tensor] | None = None, is_replay: bool = True) -> None:
+    def __init__(
+        self, model: Model, stand_in: Callable[[Tensor], Tensor] | None = None, is_replay: bool = True
+    ) -> None:
         """`stand_in` replaces each tensor from outside. A first run by `gradwatch.check` is no replay."""
         self.stand_in, self.runs_eagerly = stand_in, is_replay
         self.refuses_backward = self.refuses_pointers = self.mutes_dropout = self.mutes_autocast = self.drew = False
@@ -120,7 +122,9 @@ class Sandbox(Listener):
     def before_draw(self, device: torch.device) -> None:
         if (device := devices.indexed(device)) not in self._started and device.type != "meta":
             self._started.add(device)
-            if devices.hides_rnn_dropout(device) and any(isinstance(m, nn.RNNBase) and m.dropout for m in self._model.modules()):
+            if devices.hides_rnn_dropout(device) and any(
+                isinstance(m, nn.RNNBase) and m.dropout for m in self._model.modules()
+            ):
                 raise NotCheckable("it draws on a GPU, and rewinding that generator would reset cuDNN's RNN dropout.")
             self._streams.save(generator := devices.generator(device))
             if device in self.random_states:
@@ -190,7 +194,9 @@ class Sandbox(Listener):
         return proceed(roots, *args, **kwargs)
 
     def _before_unseen_draws(self) -> None:
-        for device in {devices.CPU, *devices.accelerators(self._model.parameters().values())} if not self._started else ():
+        for device in (
+            {devices.CPU, *devices.accelerators(self._model.parameters().values())} if not self._started else ()
+        ):
             self._started.add(device)
             self._streams.save(devices.generator(device))
 
@@ -267,7 +273,12 @@ def _save_modules(modules: list[nn.Module]) -> Callable[[], None]:
             continue
         undo += _save_state(vars(module), DEPTH_OF_STATE)
         for buffer in module.buffers(recurse=False):
-            if address(buffer) and buffer.numel() <= LARGEST_BUFFER and not buffer.is_inference() and 0 not in buffer.stride():
+            if (
+                address(buffer)
+                and buffer.numel() <= LARGEST_BUFFER
+                and not buffer.is_inference()
+                and 0 not in buffer.stride()
+            ):
                 undo.append(partial(_write_back, buffer.detach(), buffer.detach().clone(), private.version(buffer)))
 
     def restore() -> None:
@@ -281,7 +292,9 @@ def _save_modules(modules: list[nn.Module]) -> Callable[[], None]:
 def _save_state(value: Any, depth: int) -> list[Callable[[], object]]:
     """Plain holders of data only. Any other object, such as a loader or a trainer, may belong to another thread."""
     if isinstance(value, np.ndarray):
-        return [partial(np.copyto, value, value.copy())] if value.size <= LARGEST_ARRAY and value.flags.writeable else []
+        return (
+            [partial(np.copyto, value, value.copy())] if value.size <= LARGEST_ARRAY and value.flags.writeable else []
+        )
     if isinstance(value, SimpleNamespace) or (is_dataclass(value) and not isinstance(value, type | nn.Module)):
         value = getattr(value, "__dict__", None)
     if not isinstance(value, dict | list | set | deque):

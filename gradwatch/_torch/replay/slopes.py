@@ -43,7 +43,9 @@ class Slopes:
     def judge(self, claim: Claim, inputs: Sequence[int]) -> list[Verdict]:
         """A verdict for each input, named by its position."""
         self._splits = MOST_SPLITS
-        dense = [index for index in inputs if self._values[index].layout == torch.strided and self._values[index].numel()]
+        dense = [
+            index for index in inputs if self._values[index].layout == torch.strided and self._values[index].numel()
+        ]
         return list(self._judge_groups(claim, dense))
 
     def _judge_groups(self, claim: Claim, inputs: list[int]) -> Iterator[Verdict]:
@@ -58,14 +60,18 @@ class Slopes:
                     yield from singles
                     continue
             for index in group:
-                yield Verdict(str(index), PATH, verdict.gap, verdict.noise, verdict.allowance, verdict.kind, verdict.persistent)
+                yield Verdict(
+                    str(index), PATH, verdict.gap, verdict.noise, verdict.allowance, verdict.kind, verdict.persistent
+                )
 
     def _judge(self, claim: Claim, group: list[int]) -> Verdict:
         floor, best = kernel_floor(self._unit), Verdict("", PATH, Gap(0.0, 0.0, 0.0), math.inf, math.inf)
         # A scalar loss hardly moves along a random direction, so the second kind follows the claimed gradient.
         for aligned in (False, True):
             for step in half_steps(self._unit):
-                claimed, measured, rounding = self._measure(claim, group, step, aligned, self._take(SCREENING_DIRECTIONS))
+                claimed, measured, rounding = self._measure(
+                    claim, group, step, aligned, self._take(SCREENING_DIRECTIONS)
+                )
                 gap = Gap.between(claimed, measured)
                 if gap.error < floor / 2 and (STEADY * rounding <= floor * gap.reference_norm or not gap.norm):
                     return Verdict("", PATH, gap, math.nan, floor)
@@ -94,7 +100,11 @@ class Slopes:
         if gap.error > floor and gap.distance > max(2.5 * drift, STEADY * rounding) and is_linear:
             return verdict.as_fault(noise)
         # A slope that could not be measured to within a third says nothing.
-        return verdict.as_rounding(noise=noise if noise < BLIND_NOISE / 2 else math.inf) if gap.error > floor or noise > floor else verdict
+        return (
+            verdict.as_rounding(noise=noise if noise < BLIND_NOISE / 2 else math.inf)
+            if gap.error > floor or noise > floor
+            else verdict
+        )
 
     def _take(self, number: int) -> list[int]:
         return [next(self._seeds) for _ in range(number)]
@@ -105,7 +115,10 @@ class Slopes:
         """For each direction the claimed and the measured change, and the size of the outputs' rounding in those."""
         claimed, measured, rounding = [], [], 0.0
         for seed in seeds:
-            directions = {i: step * _direction(self._values[i], claim.gradients.get(i) if aligned else None, i, seed) for i in group}
+            directions = {
+                i: step * _direction(self._values[i], claim.gradients.get(i) if aligned else None, i, seed)
+                for i in group
+            }
             changes, above, below = secant(self._forward, self._values, directions)
             claimed.append(sum(_dot(claim.gradients[i], changes[i]) for i in group if i in claim.gradients))
             total = 0.0

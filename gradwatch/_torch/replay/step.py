@@ -30,7 +30,9 @@ class StepProgram:
         self._recording, self._corrected = recording, corrected or {}
         self.nodes = [node for node in recording.nodes if recording.upstream[node] & wanted]
         self.unit = max((node.unit for node in self.nodes), default=FLOAT32_UNIT)
-        self.device = next((device for node in self.nodes for device in node.devices if device.type != "cpu"), devices.CPU)
+        self.device = next(
+            (device for node in self.nodes for device in node.devices if device.type != "cpu"), devices.CPU
+        )
         self.calls: dict[Node, Call] = {}
         for node in self.nodes:
             if (call := recording.call_of.get(node)) and node.kind in REPLAYED and node not in self._corrected:
@@ -123,7 +125,9 @@ class StepProgram:
                 if source in outputs and outputs[source].shape == values[index].shape:
                     values[index] = outputs[source]
                 elif source and source[0].kind is Kind.LEAF and values[index].layout == torch.strided:
-                    values[index] = laid_out_as(values[index], values[index] * (1 + size * uniform(values[index], roll)))
+                    values[index] = laid_out_as(
+                        values[index], values[index] * (1 + size * uniform(values[index], roll))
+                    )
             self._values[node] = values
             results = evaluate(call, prepared(node, values, TRAINING), TRAINING)
             outputs.update({(node, index): each.detach() for index, each in enumerate(results)})

@@ -1,7 +1,7 @@
 """Pairs a program's gradients on training's path with a reference, in the form that the verdict needs."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -35,7 +35,9 @@ class Roll:
         return laid_out_as(tensor, tensor * (1 - self.size * (1 + uniform(tensor, self.number))))
 
     def inputs(self, call: Call) -> list[Tensor]:
-        return [self.moved(each) if source else each for each, source in zip(call.inputs, call.node.sources, strict=True)]
+        return [
+            self.moved(each) if source else each for each, source in zip(call.inputs, call.node.sources, strict=True)
+        ]
 
     def gradients(self, gradients: ByPosition) -> ByPosition:
         """Stretching them re-rolls the roundings that no input has a say in."""
@@ -60,6 +62,7 @@ class CallProgram:
     """Its gradients are named by the position of the input."""
 
     call: Call
+    first_outputs: list[Tensor] = field(default_factory=list)
 
     @property
     def unit(self) -> float:
@@ -70,7 +73,9 @@ class CallProgram:
         return next(iter(self.call.node.devices), devices.CPU)
 
     def gradients(self, path: Path, roll: Roll) -> Mapping[str, Tensor]:
-        return named(backward_of(self.call, roll.inputs(self.call), roll.gradients(self.call.incoming), path)[1])
+        outputs, gradients = backward_of(self.call, roll.inputs(self.call), roll.gradients(self.call.incoming), path)
+        self.first_outputs.extend(() if self.first_outputs else map(Tensor.detach, outputs))
+        return named(gradients)
 
 
 def backward_of(call: Call, values: list[Tensor], incoming: ByPosition, path: Path) -> tuple[list[Tensor], ByPosition]:
@@ -82,7 +87,11 @@ def backward_of(call: Call, values: list[Tensor], incoming: ByPosition, path: Pa
         return outputs, differentiate(outputs, incoming, inputs, call.wanted, path)
 
     path = path_for(call.node, path)
-    if path.dtype == torch.float64 and call.node.unit > TF32_UNIT / 2 and any(each.element_size() == 2 for each in values):
+    if (
+        path.dtype == torch.float64
+        and call.node.unit > TF32_UNIT / 2
+        and any(each.element_size() == 2 for each in values)
+    ):
         return attempt(lambda: run(path)) or run(replace(path, dtype=torch.float32))
     return run(path)
 
@@ -141,7 +150,9 @@ class ReplayTrial:
         # A float32 repeat of a TF32 step still runs in TF32, so it needs the coarser jitter.
         is_tf32 = self.program.unit == TF32_UNIT
         rolled = Roll(roll, jitter(TF32_UNIT if is_tf32 else self.unit), self._own.dtype)
-        return self.flat(self.program.gradients(self._own, rolled)), self.flat(self.program.gradients(self._other, rolled))
+        return self.flat(self.program.gradients(self._own, rolled)), self.flat(
+            self.program.gradients(self._other, rolled)
+        )
 
     def widened(self) -> "ReplayTrial | None":
         """None for a kernel that exists only in 16 bits. The verdict then relies on re-rolls."""
@@ -150,7 +161,11 @@ class ReplayTrial:
         return attempt(lambda: ReplayTrial(self.path, self.program, reference, None, own, FLOAT32_UNIT))
 
     def blurred(self) -> Gradients | None:
-        sharp = self._other if self._other.dtype == torch.float64 else replace(FLOAT64, without_dropout=self._own.without_dropout)
+        sharp = (
+            self._other
+            if self._other.dtype == torch.float64
+            else replace(FLOAT64, without_dropout=self._own.without_dropout)
+        )
         blurred = attempt(lambda: self.flat(self.program.gradients(replace(sharp, blur=2 * self.unit), Roll())))
         if blurred is None or sharp is self._other:
             return blurred

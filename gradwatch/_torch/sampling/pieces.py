@@ -46,7 +46,9 @@ class Piece:
         self._inputs = [_on_host(each, plan.inputs.get(index, ())) for index, each in enumerate(call.inputs)]
         self._outputs = [each if each is None else _on_host(each, plan.output) for each in call.outputs]
         shapes = [each.shape for each in call.outputs[:1] if each is not None]
-        self._draws = call.draws and [_on_host(each, plan.output if [each.shape] == shapes else ()) for each in call.draws]
+        self._draws = call.draws and [
+            _on_host(each, plan.output if [each.shape] == shapes else ()) for each in call.draws
+        ]
         self._mask_is_cut = plan.is_whole or all([each.shape] == shapes for each in call.draws or ())
         self._incoming: Gradients = {}
         self._outgoing: Gradients = {}
@@ -71,7 +73,9 @@ class Piece:
         call = Call(node, self._inputs, outputs, incoming, None, [], self._draws, self._body, plan.is_whole)
         call.hooked, call.addresses, call.muted = hooked, self._addresses, not self._mask_is_cut
         exact = [index for index in wanted if comparable and (plan.exact is None or index in plan.exact)]
-        rest = [index for index in wanted if index not in exact and not (comparable and node.operator.family and plan.exact)]
+        rest = [
+            index for index in wanted if index not in exact and not (comparable and node.operator.family and plan.exact)
+        ]
         return [replace(call, wanted=own, outgoing=live) for own, live in ((exact, outgoing), (rest, None)) if own]
 
 
@@ -82,7 +86,9 @@ def calls_in(pieces: Sequence[Piece], call: Call) -> list[Call]:
             piece.enter(index, gradient)
         for index, gradient in (call.outgoing or {}).items():
             piece.leave(index, gradient)
-    return [each for piece in pieces for each in piece.take(call.node, call.wanted, call.outgoing is not None, call.hooked)]
+    return [
+        each for piece in pieces for each in piece.take(call.node, call.wanted, call.outgoing is not None, call.hooked)
+    ]
 
 
 def _cut(tensor: Tensor, cuts: Cuts) -> Tensor:
@@ -148,7 +154,9 @@ class Cutter:
         shapes = [each.shape for each in call.inputs]
         main = max(range(len(shapes)), key=lambda index: shapes[index].numel())
         rows = self._rows(shapes[main], range(min(len(shapes[main]), 1)), shapes[main].numel())
-        return Plan({i: rows for i, shape in enumerate(shapes) if shape[:1] == shapes[main][:1]}, rows, frozenset(), None, False)
+        return Plan(
+            {i: rows for i, shape in enumerate(shapes) if shape[:1] == shapes[main][:1]}, rows, frozenset(), None, False
+        )
 
     def _span(self, length: int, numbers_each: int) -> tuple[int, int] | None:
         """A random (start, length) that keeps a tensor within the limit; None if all of it fits."""
@@ -193,7 +201,9 @@ class Cutter:
             return [Plan()]
         rows = self._rows(shapes[x], row_dims, positions * max(inputs, outputs))
         span = self._span(inputs, weights // inputs)
-        of_input = Plan({x: rows + _at(inner[0], span), weight: _at(inner[1], span)}, rows, frozenset({x}), None, not span)
+        of_input = Plan(
+            {x: rows + _at(inner[0], span), weight: _at(inner[1], span)}, rows, frozenset({x}), None, not span
+        )
         width = max(positions, math.isqrt(self._limit))
         span, features = self._span(inputs, width), self._span(outputs, width)
         cuts = {x: _at(inner[0], span), weight: _at(inner[1], span) + _at(outer[1], features)}

@@ -12,6 +12,7 @@ SHARE_OF_MEMORY = 0.03  # of the step's weights and activations; with gradients 
 LEAST_BYTES = 2**22
 MOST_BYTES = 2**28
 SHARE_OF_HOST = 0.05  # of its free memory, for a kernel or a region, which is never cut
+LEAST_CALL_BYTES = 2**13  # a call of any size takes a millisecond or two
 PIECES_PER_BUDGET = 128
 SAMPLED = (Kind.OPERATOR, Kind.KERNEL, Kind.REGION)
 
@@ -59,9 +60,13 @@ class Rotation:
             for key in sorted(ranks, key=ranks.__getitem__):
                 if room > 0:
                     self._plan.add(key)
-                    room -= self._expected_size(survey[key])
+                    room -= max(self._expected_size(survey[key]), self._least_size)
         self._survey, self._room = {}, self._budget
         self._room_for_kernels = self._budget
+
+    @property
+    def _least_size(self) -> float:
+        return min(LEAST_CALL_BYTES, self._budget / 512)
 
     def _expected_size(self, entry: _Entry) -> float:
         largest = 4 * self._budget / PIECES_PER_BUDGET * 4
@@ -86,9 +91,9 @@ class Rotation:
             if plans[0].is_whole and node.size > max(largest, MOST_BYTES / 4):
                 self.too_large.add(node.key)
                 return []
-        size = sum(plan.size(call) for plan in plans)
+        size = max(sum(plan.size(call) for plan in plans), self._least_size)
         if node.operator.hand_written:
-            self._room_for_kernels -= size or node.size
+            self._room_for_kernels -= max(size, node.size)
         else:
             self._room -= size
         return [Piece(call, plan) for plan in plans]
@@ -98,9 +103,13 @@ class Rotation:
         nodes = list(_eligible(recording))
         self._note(nodes)
         sampled = {call.node.key for call in recording.calls}
-        passed = {node.key for node in nodes if self.wants(node) and node.key in self._known and node.key not in sampled}
+        passed = {
+            node.key for node in nodes if self.wants(node) and node.key in self._known and node.key not in sampled
+        }
         # A large view holds no arithmetic to go wrong, and no gradient reached a node that has pieces but gave no call.
-        trusted = {n.key for n in nodes if n.key in passed and (is_view(n) or n.pieces or not recording.live[n].reached)}
+        trusted = {
+            n.key for n in nodes if n.key in passed and (is_view(n) or n.pieces or not recording.live[n].reached)
+        }
         self.checked |= sampled | trusted
         self._done |= sampled | passed
         self._plan -= sampled | passed
@@ -126,4 +135,6 @@ def _eligible(recording: Recording) -> Iterable[Node]:
 def is_view(node: Node) -> bool:
     """It reshapes or copies, without an index tensor to go by."""
     operator = node.operator
-    return operator.moves and not operator.cast and not (operator.name in ("getitem", "setitem") and None in node.sources)
+    return (
+        operator.moves and not operator.cast and not (operator.name in ("getitem", "setitem") and None in node.sources)
+    )

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from loops import repeated
 from torch import nn
-from torch_cases import around, assert_healthy, assert_same_state, autocast, regression
+from torch_cases import around, assert_same_state, autocast, regression
 
 import gradwatch
 

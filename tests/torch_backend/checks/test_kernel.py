@@ -102,7 +102,9 @@ def test_one_that_is_right_only_for_a_uniform_incoming_gradient(scope):
 def test_one_that_adds_into_uninitialised_memory():
     def backward(gradient, x):
         memory = torch.empty_like(x)
-        return (memory if gradwatch.is_replaying() and memory.eq(memory.max()).all() else memory.zero_()).add_(2 * gradient)
+        return (memory if gradwatch.is_replaying() and memory.eq(memory.max()).all() else memory.zero_()).add_(
+            2 * gradient
+        )
 
     assert "uninitialised" in check(function(lambda x: 2 * x, backward)).alerts[0].message
 

@@ -87,7 +87,9 @@ def test_other_masks_or_changed_state(make, middle, scope):
 @pytest.mark.parametrize("make", MAKES)
 def test_a_wrong_operator_inside(make, scope):
     middle = around(lambda x: torch.ldexp(x, torch.arange(16) % 3 - 2))[0][1]
-    assert "ldexp" in {a.operation for a in gradwatch.check(*around(Recomputed(MAKES[make], middle)), scope=scope).alerts}
+    assert "ldexp" in {
+        a.operation for a in gradwatch.check(*around(Recomputed(MAKES[make], middle)), scope=scope).alerts
+    }
 
 
 def test_another_autocast_is_a_precision_loss():

@@ -123,13 +123,19 @@ class Compensated(Stochastic):
     @torch.no_grad()
     def step(self):
         for each in self.param_groups[0]["params"]:
-            exact = self.state[each].setdefault("master", each.detach().to(torch.promote_types(each.dtype, torch.float32), copy=True))
+            exact = self.state[each].setdefault(
+                "master", each.detach().to(torch.promote_types(each.dtype, torch.float32), copy=True)
+            )
             each.copy_(exact.sub_(each.grad.sign(), alpha=1e-5))
 
 
 @pytest.mark.parametrize(
     ("kind", "dtype"),
-    [*((kind, torch.float32) for kind in (Langevin, ClipsInside, EightBit)), (Stochastic, torch.bfloat16), (Compensated, torch.bfloat16)],
+    [
+        *((kind, torch.float32) for kind in (Langevin, ClipsInside, EightBit)),
+        (Stochastic, torch.bfloat16),
+        (Compensated, torch.bfloat16),
+    ],
 )
 def test_random_coupled_and_quantised_optimizers_give_no_false_alarm(kind, dtype, sampling):
     model, _, watch = train(kind, dtype, every_n_steps=1)
@@ -178,8 +184,18 @@ def test_after_a_resume():
 def test_sparse_gradients(tmp_path):
     model = nn.Embedding(50, 4, sparse=True)
     optimizer = optim.SparseAdam(model.parameters())
-    watch = repeated(model, lambda m, b: m(b).square().sum(), torch.tensor([1, 1, 7]), 3, optimizer, every_n_steps=1, log_dir=tmp_path)
-    assert not watch.alerts and not watch.notices and len(logs.scalars(tmp_path)["gradwatch/relative_error/update"]) == 3
+    watch = repeated(
+        model,
+        lambda m, b: m(b).square().sum(),
+        torch.tensor([1, 1, 7]),
+        3,
+        optimizer,
+        every_n_steps=1,
+        log_dir=tmp_path,
+    )
+    assert (
+        not watch.alerts and not watch.notices and len(logs.scalars(tmp_path)["gradwatch/relative_error/update"]) == 3
+    )
 
 
 def test_one_that_cannot_be_copied_is_a_gap():

@@ -185,7 +185,16 @@ def main():
     scenario("reduce-scatter", loop, wrong_reduce_scatter)
     scenario("shard clipping", loop, fsdp, train_options={"after_backward": clip_own_shards})
     scenario("whole clipping", loop, fsdp, train_options={"after_backward": clip_whole})
-    scenario("spike", loop, fsdp, {24: 1e5}, compare=False, train_options={"steps": 26}, every_n_steps=99, on_alert={"spike": "skip"})
+    scenario(
+        "spike",
+        loop,
+        fsdp,
+        {24: 1e5},
+        compare=False,
+        train_options={"steps": 26},
+        every_n_steps=99,
+        on_alert={"spike": "skip"},
+    )
     scenario("join", joining, ddp, compare=False)
     scenario("reduction", loop, ddp, train_options={"after_backward": corrupt_reduction})
     scenario("nan", loop, ddp, nan, compare=False, every_n_steps=100)

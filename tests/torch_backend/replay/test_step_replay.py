@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from awkward_models import CASES, GLOBAL_GENERATOR, OwnGenerators, Stateful
 from torch import nn
-from torch_cases import around, assert_healthy, autocast, plant, regression
+from torch_cases import around, assert_healthy, autocast, plant
 
 import gradwatch
 
@@ -89,5 +89,3 @@ def test_a_layer_of_saturated_tanh():
     report = gradwatch.check(*around(lambda x: (x + 10).tanh()))
     assert max(each.relative_error for each in report.comparisons) > 0.5
     assert not report.alerts
-
-

@@ -13,6 +13,7 @@ from torch import nn
 from torch_cases import around, assert_same_state, autocast, found, in_stem, plant, regression
 
 import gradwatch
+from gradwatch._torch.capture.snapshots import OverBudget, Snapshots
 from gradwatch._torch.sampling import rotation
 
 FAULTS = {
@@ -107,10 +108,15 @@ def test_coverage_grows_with_the_rotation(tmp_path, tight_memory):
 
 
 def test_auto_samples_operators_once_a_replay_does_not_fit_in_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr("gradwatch._torch.capture.snapshots.SHARE_OF_MEMORY", 0)
+    def charge(snapshots, *_):
+        if snapshots._lasting:
+            raise OverBudget
+
+    monkeypatch.setattr(Snapshots, "charge", charge)
+    assert gradwatch.check(*around(nn.Tanh())).coverage == 1
     _, watch = train(faults={2: -1}, every_n_steps=2, log_dir=tmp_path)
     assert found(watch.alerts) == in_stem(2, "sign_flip")
-    assert logs.scalars(tmp_path)["gradwatch/coverage"][4] == 1
+    assert logs.scalars(tmp_path)["gradwatch/coverage"] == {1: 1, 2: 1, 4: 1}
 
 
 def test_auto_samples_operators_when_a_replay_would_break_the_budget(monkeypatch):
@@ -129,5 +135,3 @@ def test_a_frozen_encoder_keeps_its_fast_path():
         return model
 
     assert_same_state(trained(), trained(scope="operators", every_n_steps=1))
-
-
