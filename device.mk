@@ -1,12 +1,13 @@
 # The tests of device code. The Makefile includes this. docs/devices.md describes both targets.
 
 POSES := cuda sim mps-2.13 mps-2.14
+POSES_AT_ONCE ?= 2
 
 .PHONY: test-device test-gpu simulator $(POSES:%=test-as-%)
 
-# Needs Linux, g++ and a CPU-only build of torch, and fails without them. Two poses run at a time.
+# Needs Linux, g++ and a CPU-only build of torch, and fails without them.
 test-device: simulator
-	@$(MAKE) --no-print-directory -f $(firstword $(MAKEFILE_LIST)) -o simulator -k -j2 -O $(POSES:%=test-as-%)
+	@$(MAKE) --no-print-directory -f $(firstword $(MAKEFILE_LIST)) -o simulator -k -j$(POSES_AT_ONCE) -O $(POSES:%=test-as-%)
 
 simulator: $(VENV)/test-ready
 	@cd tests/device && $(abspath $(BIN))/python -m simulator

@@ -11,6 +11,7 @@
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/from_blob.h>
+#include <ATen/ops/set_native.h>
 #include <ATen/ops/unfold_native.h>
 #include <ATen/ops/view_as_complex_native.h>
 #include <ATen/ops/view_as_real_native.h>
@@ -23,6 +24,7 @@
 #include <list>
 #include <map>
 #include <mutex>
+#include <set>
 
 enum class Float64 : int64_t { kWorks, kRaises, kWidensToZeros };
 
@@ -208,6 +210,15 @@ const Tensor& resize(const Tensor& tensor, at::IntArrayRef size, std::optional<c
   return tensor;
 }
 
+Tensor& set_storage(Tensor& tensor, c10::Storage storage, int64_t offset, at::IntArrayRef size,
+                    at::IntArrayRef strides) {
+  auto* impl = tensor.unsafeGetTensorImpl();
+  impl->set_storage_keep_dtype(std::move(storage));
+  impl->set_storage_offset(offset);
+  strides.empty() ? impl->set_sizes_contiguous(size) : impl->set_sizes_and_strides(size, strides);
+  return tensor;
+}
+
 // A CPU tensor over the same memory, which it keeps alive.
 Tensor host_alias(const Tensor& tensor) {
   if (tensor.is_cpu()) return tensor;
@@ -341,6 +352,8 @@ void register_kernels() {
   aten.impl("empty.memory_format", empty);
   aten.impl("empty_strided", empty_strided);
   aten.impl("resize_", resize);
+  aten.impl("set_.source_Storage", at::native::set_);
+  aten.impl("set_.source_Storage_storage_offset", set_storage);
   aten.impl("copy_", copy);
   aten.impl("_copy_from_and_resize", store_result);
   // The fallback copies, so it cannot make a view.

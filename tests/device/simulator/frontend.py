@@ -23,6 +23,8 @@ def install(simulator):
     module.synchronize = lambda *device: torch.accelerator.synchronize(*device)
     key = torch._C._dispatch_key_for_device(name)
     _kernels.impl("_thnn_fused_lstm_cell", _lstm_cell, f"Autograd{key}")
+    _kernels.impl("_thnn_fused_gru_cell", _gru_cell, f"Autograd{key}")
+    torch.serialization.register_package(1, lambda storage: None, _loaded_storage)
     torch.Tensor.__deepcopy__ = functools.partialmethod(_deepcopy, torch.Tensor.__deepcopy__)
 
 
@@ -113,6 +115,11 @@ def _deepcopy(tensor, original, memo):
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
+def _loaded_storage(storage, location):
+    """Nor can it make one, except through a tensor."""
+    return None if location == "cpu" else torch.empty(0, dtype=torch.uint8).set_(storage).to(location).untyped_storage()
+
+
 def _plain_attention(query, key, value, mask=None, dropout_p=0.0, is_causal=False, **options):
     return torch._scaled_dot_product_attention_math(query, key, value, mask, dropout_p, is_causal, **options)[0]
 
@@ -123,6 +130,14 @@ def _lstm_cell(from_input, from_hidden, cell, input_bias=None, hidden_bias=None)
     admit, forget, candidate, emit = gates.chunk(4, 1)
     cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
     return emit.sigmoid() * cell.tanh(), cell, gates
+
+
+def _gru_cell(from_input, from_hidden, hidden, input_bias=None, hidden_bias=None):
+    if input_bias is not None:
+        from_input, from_hidden = from_input + input_bias, from_hidden + hidden_bias
+    reset, keep, _ = (from_input + from_hidden).sigmoid().chunk(3, 1)
+    candidate = (from_input.chunk(3, 1)[2] + reset * from_hidden.chunk(3, 1)[2]).tanh()
+    return candidate + keep * (hidden - candidate), reset
 
 
 def _add_widening_softmax(name):
