@@ -10,7 +10,7 @@ test-device: simulator
 	@$(MAKE) --no-print-directory -f $(firstword $(MAKEFILE_LIST)) -o simulator -k -j$(POSES_AT_ONCE) -O $(POSES:%=test-as-%)
 
 simulator: $(VENV)/test-ready
-	@cd tests/device && $(abspath $(BIN))/python -m simulator
+	@PYTHONPATH=tests/device $(BIN)/python -m simulator
 
 $(POSES:%=test-as-%): test-as-%: simulator
 	GRADWATCH_TEST_DEVICE=$* OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -p no:cacheprovider --disable-warnings tests/device

@@ -1,6 +1,7 @@
 """A job that fits on the device without gradwatch fits with it."""
 
 import gc
+from functools import partial
 
 import pytest
 import torch
@@ -65,8 +66,9 @@ def test_a_job_that_barely_fits_still_fits(name, spare):
 
 
 def test_a_fault_is_still_found_in_a_job_that_barely_fits():
+    large = partial(stack, 32, 4096, 8, torch.optim.SGD)  # what it frees in backward holds a sample in float64
     with wrong_tanh():
-        watch = run_within(1.1 * peak_of(JOBS["activations"]), JOBS["activations"])
+        watch = run_within(1.1 * peak_of(large), large)
     assert causes(watch.alerts) == {("tanh", "scale")}
 
 

@@ -84,7 +84,7 @@ def test_a_bundle_shows_the_fault_until_the_kernel_is_right(scope, monkeypatch, 
     assert printed().endswith(": ok\n")
 
 
-def test_a_straight_through_estimator_is_a_suspicion():
+def test_a_straight_through_estimator_is_no_fault():
     class Round(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -95,7 +95,7 @@ def test_a_straight_through_estimator_is_a_suspicion():
             return gradient
 
     report = gradwatch.check(network(lambda x: Round.apply(4 * x)), loss_fn, batch())
-    assert not report.alerts and [notice.code for notice in report.notices] == ["altered_gradient"]
+    assert not report.alerts and not report.skipped
 
 
 @pytest.mark.simulated
