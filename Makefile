@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-torch lint
+.PHONY: demo test test-torch test-stacks lint
 
 demo: $(VENV)/demo-ready
 	$(BIN)/python examples/digits.py
@@ -11,6 +11,10 @@ test: test-torch test-gluon
 
 test-torch: $(VENV)/test-ready
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile --disable-warnings
+
+# Third-party trainers and kernels: a large install, and slow.
+test-stacks: $(VENV)/stacks-ready
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --disable-warnings tests/stacks
 
 lint: $(VENV)/test-ready
 	$(BIN)/ruff check .
@@ -28,4 +32,10 @@ $(VENV)/test-ready: $(VENV)/demo-ready tests/requirements.txt
 	$(BIN)/python -m pip install -q -e ".[notify,transformers]" -r tests/requirements.txt
 	touch $@
 
-include gluon.mk
+# Liger's own requirements would replace torch with a CUDA build.
+$(VENV)/stacks-ready: $(VENV)/test-ready tests/stacks/requirements.txt
+	$(BIN)/python -m pip install -q -r tests/stacks/requirements.txt
+	$(BIN)/python -m pip install -q --no-deps liger-kernel
+	touch $@
+
+include device.mk gluon.mk

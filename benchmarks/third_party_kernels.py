@@ -4,6 +4,7 @@ usage: python benchmarks/third_party_kernels.py
 Needs triton, and `pip install --no-deps liger-kernel`. The kernels run in Triton's interpreter, on the CPU.
 """
 
+import argparse
 import os
 
 os.environ["TRITON_INTERPRET"] = "1"
@@ -11,15 +12,41 @@ os.environ["TRITON_INTERPRET"] = "1"
 from unittest import mock
 
 import torch
+import triton
+import triton.language as tl
 from liger_kernel import ops
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from triton.runtime import interpreter
 
 import gradwatch
 
-ROWS, WIDTH = 6, 32
-ERRORS = (0.012, 0.02, 0.03, 0.05, 0.09, 0.2, 0.5)
+ROWS, WIDTH = 3, 32
+ERRORS = (0.008, 0.012, 0.03, 0.05, 0.09, 0.2)
+PLANTED = ("LigerRMSNormFunction", "LigerSiLUMulFunction", "LigerCrossEntropyFunction")
 LABELS = torch.arange(ROWS) * 5
+
+
+@triton.jit
+def rsqrt(x):
+    return 1 / tl.sqrt(x)
+
+
+@triton.jit
+def tanh(x):
+    return 2 / (1 + tl.exp(-2 * x)) - 1
+
+
+class Scalar(float):
+    def to(self, dtype):
+        return float(self)
+
+
+def complete_the_interpreter():
+    """It lacks libdevice, and hands a kernel its float arguments without the method `to`."""
+    ops.rms_norm.rsqrt = ops.layer_norm.rsqrt = ops.group_norm.rsqrt = rsqrt
+    ops.geglu.tanh, convert = tanh, interpreter._implicit_cvt
+    interpreter._implicit_cvt = lambda value: Scalar(value) if type(value) is float else convert(value)
 
 
 def rotary(x, y, gain):
@@ -35,7 +62,7 @@ def log_probabilities(x):
 LIGER = {
     "LigerRMSNormFunction": lambda f, x, y, gain: f(x, gain, 1e-6, 0.0, "llama", False),
     "LigerLayerNormFunction": lambda f, x, y, gain: f(x, gain, gain * 0.5, 1e-6),
-    "LigerGroupNormFunction": lambda f, x, y, gain: f(x.view(2, 32, 3), gain, gain * 0.5, 32, 4, 1e-6),
+    "LigerGroupNormFunction": lambda f, x, y, gain: f(x.view(1, 32, 3), gain, gain * 0.5, 32, 2, 1e-6),
     "LigerRopeFunction": lambda f, x, y, gain: rotary(x, y, gain),
     "LigerSiLUMulFunction": lambda f, x, y, gain: f(x, y),
     "LigerGELUMulFunction": lambda f, x, y, gain: f(x, y),
@@ -55,8 +82,8 @@ def hooked(x):
 TORCH = {
     "checkpoint": lambda x, y, gain: checkpoint(torch.mul, x, y, use_reentrant=True),
     "module hook": lambda x, y, gain: hooked(x),
-    "CrossMapLRN2d": lambda x, y, gain: nn.CrossMapLRN2d(3, 0.5)(x.view(2, 6, 4, 4)),
-    "lobpcg": lambda x, y, gain: torch.lobpcg((x @ x.T).float(), 1)[0],
+    "CrossMapLRN2d": lambda x, y, gain: nn.CrossMapLRN2d(3, 0.5)(x.view(1, 6, 4, 4)),
+    "lobpcg": lambda x, y, gain: torch.lobpcg((x.view(6, -1) @ x.view(6, -1).T).float(), 1)[0],
     "Dirichlet": lambda x, y, gain: torch.distributions.Dirichlet(x.float().exp()).rsample(),
     "vmap": lambda x, y, gain: torch.vmap(torch.dot)(x, y),
 }
@@ -73,13 +100,13 @@ def check(function, dtype):
     try:
         loss_fn(model, None).backward()
     except Exception as error:
-        return f"does not run here: {type(error).__name__}"
+        return f"does not run here: {str(error)[-80:]}"
     return gradwatch.check(model, loss_fn, None)
 
 
-def smallest_caught(kernel, function, dtype):
+def smallest_caught(kernel, function, dtype, errors):
     backward = kernel.backward
-    for error in ERRORS:
+    for error in errors:
 
         def wrong(*arguments, error=error):
             result = backward(*arguments)
@@ -93,13 +120,21 @@ def smallest_caught(kernel, function, dtype):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--errors", type=float, nargs="*", default=ERRORS, help="to plant, from the smallest")
+    errors = parser.parse_args().errors
+    complete_the_interpreter()
     for dtype in (torch.float32, torch.bfloat16):
         for name, call in {**LIGER, **TORCH}.items():
             kernel = getattr(ops, name, None)
             function = (lambda *inputs, c=call, k=kernel: c(k.apply, *inputs)) if kernel else call
             report = check(function, dtype)
             if not isinstance(report, str):
-                caught = f", catches {smallest_caught(kernel, function, dtype)}" if kernel and not report.alerts else ""
+                caught = (
+                    f", catches {smallest_caught(kernel, function, dtype, errors)}"
+                    if name in PLANTED and errors
+                    else ""
+                )
                 notices = [each.code for each in report.notices]
                 report = f"{len(report.alerts)} alerts, {notices}, coverage {report.coverage:.0%}{caught}" + "".join(
                     f"\n{alert}" for alert in report.alerts[:1]

@@ -46,8 +46,8 @@ class GradWatchCallback(Adapter[TorchWatch], _Callback):
         self._options.select(Model(pl_module).parameters())
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        settings = {"quiet": partial(_quiet, trainer, pl_module), "unsupported": _unsupported_strategy(trainer)}
-        make = partial(TorchWatch, pl_module, trainer.optimizers, self._options, **settings)
+        quiet, unsupported = partial(_quiet, trainer, pl_module), _unsupported_strategy(trainer)
+        make = partial(TorchWatch, pl_module, trainer.optimizers, self._options, quiet=quiet, unsupported=unsupported)
         state, self._resumed = self._state if self._resumed else None, False
         self._start(make, _log_directory(trainer), state, _mirror(trainer))
 

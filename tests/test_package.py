@@ -24,14 +24,33 @@ def test_importing_it_imports_no_framework():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
 
 
+def test_a_string_is_no_boolean():
+    with pytest.raises(TypeError, match="repro_bundles"):
+        gradwatch.watch(None, None, repro_bundles="false")
+
+
 def test_what_is_no_model_is_refused():
     with pytest.raises(TypeError, match="not dict"):
         gradwatch.check({}, print, None)
 
 
-def test_the_readme_runs_from_a_built_wheel(tmp_path):
-    source, installed = tmp_path / "source", tmp_path / "installed"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "runs"))
+@pytest.fixture
+def source(tmp_path):
+    ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "runs", "tests", "__pycache__")
+    return shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
+
+
+def test_the_readme_runs_from_the_root_of_a_clone(source):
+    code = code_in(ROOT / "README.md") + "\nimport gradwatch; print(gradwatch.__file__)"
+    done = subprocess.run([sys.executable, "-c", code], cwd=source, capture_output=True, text=True, check=True)
+    assert str(source) in done.stdout and "coverage 100%, 0 alerts" in done.stderr
+
+
+def test_the_readme_runs_from_a_wheel_built_from_a_git_url(tmp_path, source):
+    installed = tmp_path / "installed"
+    for command in ("init -q", "add .", "-c user.name=test -c user.email=test@example.invalid commit -qm all"):
+        subprocess.run(["git", *command.split()], cwd=source, check=True)
+    source = f"git+{source.as_uri()}"
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", installed, source], check=True
     )

@@ -20,12 +20,16 @@ _DEPTH = 4  # as in `self.augmenter.settings.rng`
 
 class RandomStreams:
     def __init__(self) -> None:
+        self.has_found = False
+        """Whether following the code has led to a generator."""
         self._saved: dict[int, tuple[Callable[[], Any], Callable[[Any], object], Any]] = {}
 
     def save(self, generator: Any) -> None:
         """Keeps the state of a generator of NumPy's, Python's or torch's, the first time that it is given."""
         if id(generator) in self._saved:
             return
+        read: Callable[[], Any]
+        write: Callable[[Any], object]
         if isinstance(generator, np.random.Generator):
             bits = generator.bit_generator
             read, write = (lambda: bits.state), (lambda state: setattr(bits, "state", state))
@@ -79,6 +83,7 @@ class RandomStreams:
                         hasattr(value, "gauss_next") or not isinstance(value, random.Random)
                     ):  # else still being made
                         self.save(value)
+                        self.has_found = True
                 elif kind in (BuiltinMethodType, MethodType):
                     following.append(value.__self__)
                 elif kind in (list, tuple, dict):

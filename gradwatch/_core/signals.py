@@ -13,7 +13,9 @@ from typing import Any
 def deferred() -> Iterator[None]:
     """Handlers run when the block ends. The same signal a second time is delivered at once, in case it hangs."""
     numbers = signal.valid_signals() if threading.current_thread() is threading.main_thread() else set()
-    handlers = {number: handler for number in numbers if callable(handler := signal.getsignal(number))}
+    handlers: dict[int, Callable[..., Any]] = {
+        number: handler for number in numbers if callable(handler := signal.getsignal(number))
+    }
     pending: list[int] = []
 
     def hold(number: int, frame: FrameType | None) -> None:

@@ -60,12 +60,12 @@ class Wiring:
                 self._updates,
                 ~self._ever_present if self._updates == ABSENT_UPDATES else self._largest == 0,
             )
-            routed = {self._weights[index].siblings for index in np.flatnonzero(~idle)} - {None}
-            indices = [index for index in np.flatnonzero(idle) if self._weights[index].siblings not in routed]
+            routed = {self._weights[index].siblings for index in np.flatnonzero(~idle).tolist()} - {None}
+            indices = [index for index in np.flatnonzero(idle).tolist() if self._weights[index].siblings not in routed]
         else:
             waited = self._updates - self._busy
             updates = IDLE_UPDATES
-            indices = list(np.flatnonzero((waited >= updates) & (waited < updates + VANISHING_UPDATES)))
+            indices = np.flatnonzero((waited >= updates) & (waited < updates + VANISHING_UPDATES)).tolist()
         if names := [self._weights[index].name for index in indices if self._is_trainable(index)]:
             text = (
                 f"{list_names(names)} got no gradient in {updates} updates, though trainable. Check that the forward "
@@ -79,11 +79,11 @@ class Wiring:
         tiny = self._matrices & (sizes > 0) & (sizes < VANISHING_SHARE * sizes.max(initial=0.0))
         # In a warm-up from a zero start, gradients are tiny but grow fast.
         tiny &= (self._recent < 4 * self._earlier) if self._updates > VANISHING_UPDATES else False
-        if names := [self._weights[index].name for index in np.flatnonzero(tiny)]:
+        if names := [self._weights[index].name for index in np.flatnonzero(tiny).tolist()]:
             text = (
                 f"the gradients of {list_names(names)} are under {VANISHING_SHARE:g} of the largest, so they hardly "
-                f"train. Look just after {names[-1].rpartition('.')[0] or names[-1]} for a saturated activation, a tiny "
-                "scale, or depth without normalisation or residual connections."
+                f"train. Look just after {names[-1].rpartition('.')[0] or names[-1]} for a saturated activation, a "
+                "tiny scale, or depth without normalisation or residual connections."
             )
             yield Notice(text, "vanishing", names, key="vanishing")
 

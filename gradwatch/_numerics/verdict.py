@@ -172,7 +172,7 @@ def _total(verdicts: Collection[Verdict]) -> float:
 
 def with_sample(verdict: Verdict, observed: Gradients, reference: Gradients) -> Verdict:
     sides = [observed.get(verdict.parameter), reference.get(verdict.parameter)]
-    ours, theirs = ([] if v is None else v[:: len(v) // SAMPLED_VALUES | 1].tolist() for v in sides)
+    ours, theirs = (list[float]() if v is None else v[:: len(v) // SAMPLED_VALUES | 1].tolist() for v in sides)
     return replace(verdict, sample=(ours or [0.0] * len(theirs), theirs or [0.0] * len(ours)))
 
 
@@ -276,7 +276,8 @@ def _confirm_steady(trial: Trial, suspects: list[Verdict], least: float = FLOOR)
             elif decision:
                 steady.append(verdict)
             else:
-                yield verdict.as_rounding(noise=seen.typical_error)
+                # An error that only the exact values have, as when a sigmoid rounds to 1, loses digits all the same.
+                yield verdict.as_rounding(verdict.gap.error > TRANSIENT**2 * seen.typical_error, seen.typical_error)
         suspects = undecided
     blurred = trial.blurred() if steady else None
     for verdict in steady:

@@ -1,7 +1,7 @@
 """Records one step, and runs the table's checks on each backward pass as it ends."""
 
 import time
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from gradwatch._core.checks import Request, Result, Runner
@@ -184,7 +184,7 @@ def _idle_paths(recording: Recording, options: Options) -> list[Skipped]:
     return [Skipped(reason, path) for path, reason in reasons.items() if path in options.named_paths]
 
 
-def _blamed(recording: Recording, result: Result) -> Collection[Hashable]:
+def _blamed(recording: Recording, result: Result) -> set[Hashable]:
     places = {
         (each.cause.module, each.cause.location)
         for each in result.findings

@@ -3,7 +3,6 @@
 import atexit
 import sys
 import weakref
-from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
@@ -13,34 +12,29 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradwatch._core.causes import Cause
-from gradwatch._core.checks import Finding, Result, unmeasured
-from gradwatch._core.errors import contained
+from gradwatch._core.checks import Result
 from gradwatch._core.monitor import Monitor
 from gradwatch._core.options import Options
 from gradwatch._core.outcome import Outcome
-from gradwatch._core.policy import Action, worth_explaining
+from gradwatch._core.policy import Action
 from gradwatch._core.records import GradientError
 from gradwatch._core.replaying import is_replaying
 from gradwatch._core.watch import Stop, Watch
 from gradwatch._torch import devices, private
 from gradwatch._torch.buffers import BufferBackup
 from gradwatch._torch.capture.intercept import unheard
-from gradwatch._torch.capture.norms import Norms
 from gradwatch._torch.capture.steps import Scaler, Steps, innermost, parameters_of
 from gradwatch._torch.checked_step import StepChecks
-from gradwatch._torch.checks.sentinel import UNCHANGED_STEPS, Observation, Sentinel, Unoptimized
+from gradwatch._torch.checks.sentinel import UNCHANGED_STEPS, Unoptimized
 from gradwatch._torch.distributed.exchange import Exchange, current_rank
 from gradwatch._torch.distributed.ranks import Message, Ranks
-from gradwatch._torch.localize import unrecorded
+from gradwatch._torch.every_step import EveryStep
 from gradwatch._torch.model import Model
-from gradwatch._torch.replay.rerun import MicroBatch, loss_in, own_copy
+from gradwatch._torch.replay.rerun import MicroBatch, own_copy
 from gradwatch._torch.turns import Turns
 
 Value = TypeVar("Value")
 OpenMonitor = Callable[[int | None], Monitor]
-KEPT_MICRO_BATCHES = 16
-KEPT_LATE_STEPS = 4  # whose batches are held while the host runs ahead of the device
 LONGEST_WINDOW = 1024  # backward passes without an update
 MOST_UNRECORDED = 3
 _CAPTURED = "the update was captured in a CUDA graph, whose replays gradwatch cannot see. Run some steps without it."
@@ -78,23 +72,21 @@ class TorchWatch(Watch):
         selected = options.select(self.model.parameters())
         super().__init__(monitor := open_monitor(current_rank()))
         monitor.declare(selected)
-        self.stopped, self.raises_stop = False, counts_steps
+        self.stopped = False
         self.closes_on_raise = False
         self.on_close = ExitStack()
         self._can_record = self._say_what_is_missing(unsupported or self.model.unsupported())
         if inner and not any(map(self.holds_model, inner)):
             monitor.notice("the optimizer holds none of the model's parameters. Was it built for another copy?")
-        self._checks, self._norms = StepChecks(self.model, monitor), Norms()
+        self._checks, self._every_step = (
+            StepChecks(self.model, monitor),
+            EveryStep(self.model, monitor, self._can_record),
+        )
         self._turns, self._unoptimized = Turns(map(id, inner)), Unoptimized()
-        self._sentinels: weakref.WeakKeyDictionary[Any, Sentinel] = weakref.WeakKeyDictionary()
-        self._parts: deque[MicroBatch] = deque(maxlen=KEPT_MICRO_BATCHES)
         self._late: list[Outcome] = []
-        self._local_norms: unrecorded.LocalNorms | None = None
-        self._waits = options.acts_on("nonfinite") or options.acts_on("spike") or options.rerun_spikes
         self._buffers = BufferBackup(self.model) if options.response("nonfinite") in ("skip", "stop") else None
-        self._generators = [devices.CPU, *devices.accelerators(self.model.parameters().values())]
         self._in_step = self._is_due = self._drops = self._is_updating = False
-        self._nans = self._unrecorded = 0
+        self._unrecorded = 0
         self._ranks = None
         if monitor.rank is not None:
             weak = weakref.proxy(self)
@@ -103,7 +95,7 @@ class TorchWatch(Watch):
             )
             self.on_close.callback(self._ranks.unpatch)
         self._steps = Steps(self, inner)
-        for undo in (self._steps.close, self._norms.close):
+        for undo in (self._steps.close, self._every_step.norms.close):
             self.on_close.callback(undo)
         self._release = weakref.finalize(self, _release, self.on_close, self._checks)
         self._release.atexit = False
@@ -132,17 +124,12 @@ class TorchWatch(Watch):
                 with private.without_function_modes():
                     self._buffers.save()
         if self._is_due:
-            self._wait_for_devices()
+            self._every_step.wait_for_devices()
             with self._monitor.guard("preparing a check", "check"):
                 self._steps.move_inside_other_hooks()
                 held = {id(each): parameters_of(each) for each in self._steps.adopted}
                 named = {key: dict(zip(self.model.names_of(own), own, strict=True)) for key, own in held.items()}
                 self._checks.begin(step, named, self._turns.since_backward)
-
-    def _wait_for_devices(self) -> None:
-        """Outside any guard, since the work that they finish is the training's."""
-        for device in self._generators:
-            devices.wait(device)
 
     def end(self) -> None:
         if self._checks.is_recording:
@@ -172,23 +159,18 @@ class TorchWatch(Watch):
         self, compute: Callable[[Any], Value], batch: Any, live: Callable[[], Value] | None = None
     ) -> Value:
         """Runs `live`, by default `compute(batch)`, and keeps what is needed to run it again."""
-        if self._closed or is_replaying() or not torch.is_grad_enabled() or torch.compiler.is_compiling():
-            return live() if live else compute(batch)
-        if devices.is_capturing():
-            return live() if live else compute(batch)
-        options = self._monitor.options
+        live, reference = live or partial(compute, batch), self._monitor.options.reference
+        if (
+            self._closed
+            or is_replaying()
+            or not torch.is_grad_enabled()
+            or torch.compiler.is_compiling()
+            or devices.is_capturing()
+        ):
+            return live()
         self.begin(self._step, batch)
-        part = MicroBatch(compute, own_copy(batch), options.reference and partial(options.reference, self._module))
-        with self._monitor.guard("noting a micro-batch"):
-            part.random_states = {device: devices.generator(device).get_state() for device in self._generators}
-            if options.rerun_spikes and self._local_norms is None:
-                with private.without_function_modes():
-                    self._local_norms = unrecorded.LocalNorms(self.model.parameters())
-        result = live() if live else compute(batch)
-        if (loss := loss_in(result)) is not None and loss.grad_fn and (self._is_due or options.rerun_spikes):
-            loss.grad_fn.register_prehook(part.note_weight(loss.output_nr))
-        self._parts.append(part)
-        return result
+        part = MicroBatch(compute, own_copy(batch), reference and partial(reference, self._module))
+        return self._every_step.run_micro_batch(part, live, self._is_due)
 
     @property
     def writes(self) -> bool:
@@ -220,7 +202,7 @@ class TorchWatch(Watch):
         )
 
     def before_unscale(self, optimizer: Optimizer, scaler: Scaler) -> None:
-        self._norms.forget_clipping()
+        self._every_step.norms.forget_clipping()
         if self._checks.is_recording:
             with unheard(), self._monitor.guard("following the gradients", "check"):
                 self._checks.before_unscale(id(optimizer), scaler)
@@ -233,13 +215,13 @@ class TorchWatch(Watch):
             self._monitor.notice(_CAPTURED)
             return False
         listed, key = listed or parameters_of(optimizer), id(optimizer)
+        self._drops &= key not in self._turns.since_backward  # its gradients may come from no backward pass at all
         if self._counts_steps and self._turns.starts_next_step(key):
             self._turns.end_step()
             self._step += 1
         step = self._step - (self._counts_steps and self._turns.is_straggler(key))
         updated = self._turns.update(key, step, listed if self._is_due else (), self._counts_steps)
-        is_checked = self._checks.has_recorded
-        if is_checked:
+        if self._checks.has_recorded:
             for device in devices.accelerators(listed):
                 devices.wait(device)
         try:
@@ -251,7 +233,7 @@ class TorchWatch(Watch):
             raise
         if action is Action.STOP:
             self.stopped = True
-            if self.raises_stop:
+            if self._counts_steps:
                 raise Stop([alert for alert in self.alerts if alert.step == self.alerts[-1].step])
         self._is_updating = True
         self._checks.pause(listed)
@@ -263,13 +245,14 @@ class TorchWatch(Watch):
         monitor, checks, key = self._monitor, self._checks, id(optimizer)
         outcomes, self._late, seen, digests = self._late, [], [], None
         with monitor.guard("reading the gradients"):
-            seen = self._read(step, optimizer, listed, scaler, scaled)
+            seen = self._every_step.read(step, optimizer, listed, scaler, scaled, self._is_due)
         overflow = any(each.overflow and each.is_current for each in seen)
         result, is_checked = Result(), checks.has_recorded and not overflow
         if checks.is_recording:
             with monitor.guard("checking a step", "check"):
                 if is_checked:
-                    result, digests = checks.before_update(key, listed, scaler, updated, self._parts)
+                    result, digests = checks.before_update(key, listed, scaler, updated, self._every_step.micro_batches)
+                    self._unrecorded = 0
                     self._turns.checked(key)
                 else:
                     self._note_unchecked(overflow)
@@ -277,7 +260,7 @@ class TorchWatch(Watch):
             if each.spoiled or each.spike or each.notices:
                 with monitor.guard("explaining the gradient norm", "check"):
                     found = result if each.is_current else Result()
-                    self._explain(each, found)
+                    self._every_step.explain(each, found)
                     outcomes += [] if each.is_current else [monitor.conclude(each.step, found)]
         if (
             is_checked
@@ -294,13 +277,13 @@ class TorchWatch(Watch):
             with monitor.guard("hearing from the other ranks", "check" if is_checked else "sentinel"):
                 forecast = monitor.schedule.forecast(step) if is_checked else 0
                 message = Message(outcomes, is_checked, forecast, is_checked or checks.pending, digests)
-                reply = self._ranks.agree(step, message, self._is_due or self._waits, any(s.spoiled for s in seen))
+                reply = self._ranks.agree(
+                    step, message, self._is_due or self._every_step.acts, any(s.spoiled for s in seen)
+                )
                 outcomes = reply.outcomes
                 if reply.checked and not is_checked:
                     monitor.schedule.checked(step)
-        self._parts = deque(maxlen=KEPT_MICRO_BATCHES)
-        if self._local_norms:
-            self._local_norms = self._local_norms.remove()  # type: ignore[func-returns-value]
+        self._every_step.forget_micro_batches()
         action = monitor.settle(outcomes) if outcomes else Action.CONTINUE
         self._drops |= action is not Action.CONTINUE
         if self._buffers and (overflow or self._drops):
@@ -311,33 +294,11 @@ class TorchWatch(Watch):
                 self._keep(step, checks.enter_update(key, optimizer if isinstance(optimizer, Optimizer) else None))
         return action
 
-    def _read(self, step: int, optimizer: Any, listed: list[Tensor], scaler: Any, scaled: bool) -> list[Observation]:
-        sentinel = self._sentinels.get(optimizer)
-        if (
-            sentinel is None
-            or len(listed) != len(sentinel.parameters)
-            or (self._is_due and _differ(listed, sentinel.parameters))
-        ):
-            sentinel = self._sentinels[optimizer] = Sentinel(self.model, listed)
-        reading = self._norms.read(listed, scaler.scale if scaled and scaler else None)
-        unread, seen = sentinel.unread, []
-        unread.append(Observation(step, reading, scaler, self._parts if len(unread) < KEPT_LATE_STEPS else ()))
-        at_once = self._is_due or self._waits or reading.transfer.immediate
-        # Ranks must all read at the same step, so they cannot go by what their own device has finished.
-        while len(unread) > (0 if at_once else 1) and (
-            at_once or self._ranks or unread[0].reading.transfer.has_arrived
-        ):
-            with self._monitor.schedule.waiting():
-                unread[0].reading.transfer.wait()
-            seen.append(each := sentinel.read(is_current=len(unread) == 1))
-            self._monitor.record_norm(each.step, each.norm, len(each.spoiled), each.overflow)
-        return seen
-
     def _note_unchecked(self, overflow: bool) -> None:
         """The check stays due."""
         self._checks.discard()
         self._unrecorded += not overflow and self._turns.has_gradient
-        if self._unrecorded >= MOST_UNRECORDED * len(self._sentinels):
+        if self._unrecorded >= MOST_UNRECORDED * self._every_step.optimizers:
             self._unrecorded = 0
             self._monitor.schedule.checked(self._step)
             self._monitor.notice(
@@ -345,41 +306,10 @@ class TorchWatch(Watch):
                 "thread, or be compiled together with the update."
             )
 
-    def _explain(self, seen: Observation, result: Result) -> None:
-        result.notices += seen.notices
-        if seen.spike:
-            finding = None
-            if self._local_norms and seen.is_current:
-                with contained("running a spiking step again", result.notices.append):
-                    finding = unrecorded.explain_spike(self.model, self._local_norms, seen.micro_batches)
-            result.findings += [finding] if finding else []
-            result.notices.append(seen.spike)
-        if not seen.spoiled or seen.overflow:
-            return
-        self._nans += 1
-        nans = [each for each in result.findings if any(fault.kind == "nonfinite" for fault in each.faults)]
-        if not nans:
-            nans = [Finding(unmeasured(seen.spoiled), Cause())]
-            if worth_explaining(self._nans) and self._can_record:
-                with contained("explaining a NaN", result.notices.append):
-                    nans = [unrecorded.explain_nan(self.model, seen.spoiled, seen.micro_batches, not seen.is_current)]
-                if not (nans[0].cause.operation or self._ranks) and self._drops_nans:
-                    self._monitor.schedule.demand()
-        if seen.scaler:
-            detail = f"the loss scale has fallen to {seen.scaler.get_scale():g}, and still they overflow"
-            nans = [each.with_detail(detail) for each in nans]
-        result.findings = nans + [
-            each for each in result.findings if not any(f.kind == "nonfinite" for f in each.faults)
-        ]
-
-    @property
-    def _drops_nans(self) -> bool:
-        return self._buffers is not None
-
     def _conclude(self, step: int, result: Result, is_checked: bool) -> list[Outcome]:
         outcomes, is_last = self._checks.finished(wait=False), self._turns.is_complete
         if is_last and (is_checked or self._turns.steps in (0, UNCHANGED_STEPS)):
-            held = {id(each) for sentinel in self._sentinels.values() for each in sentinel.parameters}
+            held = set(map(id, self._every_step.optimized()))
             held.update(id(each) for optimizer in self._steps.adopted for each in parameters_of(optimizer))
             result.notices += self._unoptimized.observe(self.model, held, self._turns.steps)
         if is_checked and is_last:
@@ -399,7 +329,7 @@ class TorchWatch(Watch):
         if not self._is_updating:
             return
         self._is_updating = False
-        self._monitor.schedule.charge(self._norms.join(), "sentinel")
+        self._monitor.schedule.charge(self._every_step.norms.join(), "sentinel")
         if self._checks.is_recording:
             with unheard(), self._monitor.guard("checking the update", "check"):
                 self._keep(self._step, self._checks.leave_update(evaluations))
@@ -411,27 +341,16 @@ class TorchWatch(Watch):
         atexit.unregister(self._at_exit)
         self._release.detach()
         self.on_close.close()
-        if self._local_norms:
-            self._local_norms.remove()
+        self._every_step.forget_micro_batches()
         self.end()
-        outcomes, self._late = self._late, []
-        if self._turns.passes > max(1, 2 * self._turns.most_passes) or (self._turns.passes and not self._sentinels):
-            None if self._failed else self._say_that_nothing_steps()
+        outcomes, self._late, passes = self._late, [], self._turns.passes
+        if not self._failed and passes > (max(1, 2 * self._turns.most_passes) if self._every_step.optimizers else 0):
+            self._say_that_nothing_steps()
         with self._monitor.guard("finishing the last checks", "check"):
-            if any(sentinel.unread for sentinel in self._sentinels.values()):
-                with self._monitor.schedule.waiting():
-                    self._wait_for_devices()
-            for sentinel in self._sentinels.values():
-                while sentinel.unread:
-                    seen, result = sentinel.read(is_current=False), Result()
-                    self._monitor.record_norm(seen.step, seen.norm, len(seen.spoiled), seen.overflow)
-                    self._explain(seen, result)
-                    outcomes.append(self._monitor.conclude(seen.step, result))
-            outcomes += self._checks.finished(wait=not self._failed)
+            outcomes += [*self._every_step.read_the_rest(), *self._checks.finished(wait=not self._failed)]
         if self._ranks:
             with self._monitor.guard("hearing from the other ranks", "check"):
                 outcomes = self._ranks.close(outcomes, self._failed)
-        self._parts.clear()
         self._monitor.settle(outcomes)
 
 
@@ -443,13 +362,12 @@ def _release(hooks: ExitStack, checks: StepChecks) -> None:
 def _close_at_exit(reference: "weakref.ref[TorchWatch]", monitor: Monitor) -> None:
     """For a watch that was never closed: its pending checks still finish."""
     try:
-        watch.finish(failed=hasattr(sys, "last_value")) if (watch := reference()) else monitor.close()
+        if alive := reference():
+            alive.finish(failed=hasattr(sys, "last_value"))
+        else:
+            monitor.close()
     except GradientError as error:
         print(error, file=sys.stderr)
-
-
-def _differ(one: list[Tensor], other: list[Tensor]) -> bool:
-    return list(map(id, one)) != list(map(id, other))
 
 
 def _shapes(batch: Any) -> Hashable:

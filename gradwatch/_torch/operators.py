@@ -62,9 +62,9 @@ def _rows(names: str, **traits: Any) -> dict[str, dict[str, Any]]:
 
 _ROWS = [
     _rows(
-        "get set delete len repr format hash deepcopy reduce_ex size dim ndimension numel nelement stride storage_offset "
-        "is_contiguous is_floating_point is_complex element_size requires_grad retain_grad device _set_grad_enabled "
-        "get_device register_hook register_post_accumulate_grad_hook backward grad record_stream",
+        "get set delete len repr format hash deepcopy reduce_ex size dim ndimension numel nelement stride "
+        "storage_offset is_contiguous is_floating_point is_complex element_size requires_grad retain_grad device "
+        "_set_grad_enabled get_device register_hook register_post_accumulate_grad_hook backward grad record_stream",
         passive=True,
     ),
     _rows("data_ptr numpy array dlpack untyped_storage storage item tolist", exposes_memory=True),
@@ -108,7 +108,8 @@ _ROWS = [
         ambiguous=True,
     ),
     _rows(
-        "gumbel_softmax fake_quantize_per_tensor_affine fake_quantize_per_channel_affine fused_moving_avg_obs_fake_quant "
+        "gumbel_softmax fake_quantize_per_tensor_affine fake_quantize_per_channel_affine "
+        "fused_moving_avg_obs_fake_quant "
         "_fake_quantize_learnable_per_tensor_affine _fake_quantize_learnable_per_channel_affine _standard_gamma "
         "_sample_dirichlet normal gaussian_nll_loss binary_cross_entropy cosine_similarity to_dense nextafter cholesky "
         "linalg_cholesky linalg_cholesky_ex linalg_eigh linalg_eigvalsh",

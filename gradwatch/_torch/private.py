@@ -203,7 +203,7 @@ def function_of_script(script: Any) -> tuple[Callable[..., Any], list[Tensor], s
     """A pure function of a scripted call's arguments and its module's tensors; those tensors; its operators."""
     graph, tensors = script.inlined_graph.copy(), []
     if isinstance(script, torch._C.ScriptMethod):
-        values = {next(graph.inputs()).unique(): script.owner}
+        values: dict[int, Any] = {next(graph.inputs()).unique(): script.owner}
         for node in graph.findAllNodes("prim::GetAttr"):
             value = values[node.output().unique()] = values[node.input().unique()].getattr(node.s("name"))
             if isinstance(value, Tensor):

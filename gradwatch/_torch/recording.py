@@ -106,6 +106,8 @@ class Region:
     compile: Callable[[Callable[..., Any]], Callable[..., Any]]
     memory_budget: float
     hooks: dict[int, Callable[..., Any]] = field(default_factory=dict)
+    forward_error: float = 0.0
+    """The relative distance of an output from eager mode's, if rounding cannot explain it."""
     mismatch: str | None = None
     """How its outputs differ from eager mode's in whether they take a gradient."""
 

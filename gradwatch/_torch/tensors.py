@@ -16,7 +16,8 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, tuple | list) and not isinstance(value, torch.Size):
         items = [map_leaves(function, item) for item in value]
         # Named tuples are filled directly, since some check their arguments.
-        return tuple.__new__(type(value), items) if hasattr(value, "_fields") else type(value)(items)
+        kind: Any = type(value)
+        return tuple.__new__(kind, items) if hasattr(value, "_fields") else kind(items)
     if type(value) is dict:
         return {key: map_leaves(function, item) for key, item in value.items()}
     return function(value)

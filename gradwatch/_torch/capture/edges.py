@@ -75,7 +75,7 @@ class AutogradEdges:
             return marks[-1]
         base, view_of = private.base_of(tensor), self._view_of()
         if view_of and base is not None and base.dtype == tensor.dtype and function.name() == "AsStridedBackward0":
-            return view_of(tensor, base)  # type: ignore[no-any-return]
+            return view_of(tensor, base)
         return self.of_autograd(function, tensor.output_nr)
 
     def of_autograd(self, function: AutogradNode, number: int) -> Edge:
@@ -125,7 +125,7 @@ class BodyEdges:
         base, view_of = private.base_of(tensor), self._view_of()
         stale = version != private.version(tensor)
         if view_of and stale and base is not None and base in self._marks and base.dtype == tensor.dtype:
-            return view_of(tensor, base)  # type: ignore[no-any-return]
+            return view_of(tensor, base)
         return edge  # type: ignore[no-any-return]
 
     def mark(self, tensor: Tensor, edge: Edge) -> bool:

@@ -207,8 +207,8 @@ def _on_engine(proceed: Function, *args: Any, **kwargs: Any) -> Any:
 
 def _on_eval_frame(proceed: Function, callback: Any) -> Any:
     """Nothing may follow `proceed`: from then on, Dynamo compiles every new frame."""
-    frame: Any = sys._getframe(2)
-    if frame is _thread.region:
+    frame = sys._getframe(2)
+    if _thread.region is frame:
         listeners, _thread.region, _thread.outside_region = _thread.outside_region, None, []
         try:
             for listener in listeners:

@@ -43,7 +43,7 @@ class KernelCall:
         kernel, given = self.kernel, set(map(id, self._started.inputs))
         kernel.draws |= operator.random
         kernel.communicates |= operator.communicates
-        kernel.detaches |= operator.name in ("detach", "data")
+        kernel.detaches |= operator.documented or operator.name in ("detach", "data", "custom_function_call")
         tracked = self._nodes.body is not None and any(self._nodes.edges.of(each) for each in tensors)
         kernel.computes |= tracked and not (operator.moves or operator.communicates or operator.name.endswith("_like"))
         if operator.hand_written or operator.communicates or (operator.exposes_memory and operator.name != "item"):

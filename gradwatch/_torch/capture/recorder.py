@@ -133,7 +133,8 @@ class Recorder(Listener):
     def _before(self, operator: Operator, function: Function, args: Any, kwargs: Any) -> _Pending | None:
         nodes, tensors = self.nodes, distinct(tensors_in((args, kwargs)))
         if operator.name == "register_hook":
-            return self._note_hook(*args, **kwargs)
+            self._note_hook(*args, **kwargs)
+            return None
         written = operators.written_by(operator, args, kwargs)
         if self._kernel:
             records = self._kernel.see(operator, tensors)
@@ -202,7 +203,8 @@ class Recorder(Listener):
         lowered = self._guard(derivatives.lower_script, script, args, kwargs) if torch.is_grad_enabled() else None
         if lowered is None:
             return proceed(*args, **kwargs)
-        return self._record(*lowered, {}, lambda: proceed(*args, **kwargs))
+        operator, function, inputs = lowered
+        return self._record(operator, function, inputs, {}, lambda: proceed(*args, **kwargs))
 
     def _record_kernel(self, proceed: Function, name: str, function: Any, custom: type | None, *arguments: Any) -> Any:
         call: KernelCall | None = self._guard(self._enter_kernel, name, function, custom, arguments)
@@ -235,12 +237,12 @@ class Recorder(Listener):
         return call
 
     def enter_region(self, frame: FrameType) -> None:
+        # Non-reentrant checkpointing runs a block again only for its saved tensors.
+        is_recomputed = private.in_backward() and private.saved_tensor_hook()
         if self._kernel:
             self._kernel.kernel.plain = False
-        elif not (self.paused or self._busy or private.is_tracing()) and torch.is_grad_enabled():
-            # Non-reentrant checkpointing runs a block again only for its saved tensors.
-            if not (private.in_backward() and private.saved_tensor_hook()):
-                self._region = self._guard(RegionCall, self.nodes, self._model, frame, self._for_eager_run, modes=True)
+        elif not (self.paused or self._busy or private.is_tracing() or is_recomputed) and torch.is_grad_enabled():
+            self._region = self._guard(RegionCall, self.nodes, self._model, frame, self._for_eager_run, modes=True)
 
     def exit_region(self, frame: FrameType) -> None:
         region, self._region = self._region, None

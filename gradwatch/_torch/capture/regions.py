@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradwatch._core.errors import NotCheckable, attempt, foreign
-from gradwatch._numerics.tolerances import FLOAT32_UNIT, FLOOR_16_BIT
+from gradwatch._numerics.tolerances import FLOAT32_UNIT, FLOOR, FLOOR_16_BIT
 from gradwatch._torch import private
 from gradwatch._torch.capture.edges import autograd_edges
 from gradwatch._torch.capture.nodes import Nodes
@@ -19,7 +19,7 @@ from gradwatch._torch.model import Model, Site
 from gradwatch._torch.operators import Operator
 from gradwatch._torch.recording import Edge, Gradients, Kind, Node, Recording, Region, ancestors
 from gradwatch._torch.replay.sandbox import Sandbox
-from gradwatch._torch.tensors import copy_of, is_inexact, is_ordinary, relative_distance, size_of
+from gradwatch._torch.tensors import copy_of, fingerprint, is_inexact, is_ordinary, relative_distance, size_of
 
 if TYPE_CHECKING:
     from gradwatch._torch.capture.recorder import Recorder
@@ -74,6 +74,11 @@ class RegionCall:
             if ours.requires_grad != theirs.requires_grad:
                 has, lacks = ("compiled code", "eager mode") if ours.requires_grad else ("eager mode", "compiled code")
                 region.mismatch = f"its output {index} takes a gradient in {has}, and is detached in {lacks}"
+            # Rounding never moves a float32 result this far, unless the result is nothing but rounding.
+            if node.unit <= FLOAT32_UNIT and theirs.requires_grad and theirs.numel() > 1 and not eager.sandbox.drew:
+                distance = relative_distance(fingerprint(ours), fingerprint(theirs))
+                if distance > 1 and float(fingerprint(theirs).abs().mean()) > FLOOR:
+                    region.forward_error = distance
             if not any(ours is earlier for earlier in outputs[:index]):
                 nodes.autograd.mark(ours, (node, index), over=self._first)
         node.region, node.inputs = region, []
@@ -115,10 +120,10 @@ class _EagerRun:
         roots = {index: gradient for index, gradient in incoming.items() if self.outputs[index].requires_grad}
         for leaf in self.leaves.values():
             leaf.grad = None
-        for index in hooks.keys() - incoming.keys():
-            if self.outputs[index].requires_grad:
-                self.outputs[index].register_hook(hooks[index])
         with self.sandbox.entered(self.recorder), foreign("its eager backward pass"):
+            for index in hooks.keys() - incoming.keys():
+                if self.outputs[index].requires_grad:
+                    self.outputs[index].register_hook(hooks[index])
             outputs = [self.outputs[index] for index in roots]
             torch.autograd.backward(outputs, [g.to(o) for g, o in zip(roots.values(), outputs, strict=True)], True)
         if not self._passes:

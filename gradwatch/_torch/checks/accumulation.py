@@ -48,7 +48,7 @@ class WeightsCheck:
             )
         elif max(each_item) > UNEVEN * min(each_item):
             text = (
-                f"the micro-batches' mean losses ({place}) are over {min(counts)} to {max(counts)} items, so some items "
+                f"the micro-batches' mean losses ({place}) are over {min(counts)} to {max(counts)} items, so some "
                 f"weigh {max(each_item) / min(each_item):.2g} times as much as others. Sum each loss, and divide by "
                 "the window's count of items."
             )

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from gradwatch._core.causes import percent
 from gradwatch._core.checks import Request, Result
 from gradwatch._core.errors import NotCheckable, attempt
 from gradwatch._numerics.gap import Gap, difference, norm, ratio
@@ -43,6 +44,9 @@ class CompiledCheck:
                 continue
             if isinstance(eager, NotCheckable):
                 result.add(_refused(recording, call, request, eager))
+            elif region.forward_error:
+                detail = f"its forward result is {percent(region.forward_error)} off eager mode's"
+                result.add(_without_figures(recording, call, request, detail))
             elif call.outgoing is None:
                 result.add(gap_behind(recording, call.node, "its gradients could not be told apart.", PATH))
             else:
@@ -51,7 +55,7 @@ class CompiledCheck:
                     right = [
                         leaf.name for v in verdicts if not v.kind and (leaf := region.leaves[int(v.parameter)]).name
                     ]
-                    cause = narrowed(call.node, region, eager, right, [_GOES_AWAY, *filter(None, [region.mismatch])])  # type: ignore[arg-type]
+                    cause = narrowed(call.node, region, eager, right, [_GOES_AWAY, *filter(None, [region.mismatch])])
                 result.add(result_of(recording, call, request.names, verdicts, cause))
                 blind = [each for each in verdicts if each.blind and not each.negligible]
                 unseen = renamed(blind, affected_by(recording, call, request.names))
@@ -63,9 +67,13 @@ def _refused(recording: Recording, call: Call, request: Request, error: NotCheck
     """Eager mode raises where a saved tensor has changed. Compiled code then goes on with the wrong values."""
     if "modified by an inplace operation" not in str(error.__cause__):
         return gap_behind(recording, call.node, str(error), PATH)
+    return _without_figures(recording, call, request, f"in eager mode, {error}")
+
+
+def _without_figures(recording: Recording, call: Call, request: Request, detail: str) -> Result:
     gap = Gap(math.nan, math.nan, math.nan)
     faults = [Verdict(str(index), PATH, gap, math.nan, 0.0, "diverged", True) for index in call.wanted]
-    return result_of(recording, call, request.names, faults, cause_at(call.node, [f"in eager mode, {error}"]))
+    return result_of(recording, call, request.names, faults, cause_at(call.node, [detail]))
 
 
 def _compare(call: Call, region: Region, eager: Recording) -> list[Verdict]:

@@ -81,6 +81,9 @@ def _judge(call: Call) -> list[Verdict]:
     def function(values: Sequence[Tensor]) -> list[Tensor]:
         return evaluate(call, [constraint(values[0]), *values[1:]] if constraint else values, FLOAT64)
 
+    if operator.name == "to_dense" and (source := node.sources[0]) and source[0].operator.name == "to_sparse":
+        dense = [inputs[0].detach().to_dense()]  # together they are the identity, also where a number is zero
+        return Objective(lambda values: function([values[0].to_sparse()]), dense, [0], call.incoming).outcome.verdicts
     if operator.ambiguous and not operator.moves:
         return []
     return Objective(function, inputs, call.wanted, call.incoming, shifted=not operator.smooth).outcome.verdicts

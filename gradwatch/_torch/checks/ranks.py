@@ -40,7 +40,7 @@ class RanksCheck:
         return results
 
     def _replicas(self, ranks: Sequence[Digests]) -> Iterator[tuple[int, Finding]]:
-        sizes = [np.linalg.norm(each.gradient) for each in ranks[0].replicas.values()]
+        sizes = [float(np.linalg.norm(each.gradient)) for each in ranks[0].replicas.values()]
         least, tolerance = NEGLIGIBLE * float(np.median(sizes or [0])), EXACT if ranks[0].exact else LOOSE
         dissent, agreed, drifted = defaultdict[int, list[str]](list), 0, []
         for name in dict.fromkeys(name for rank in ranks for name in rank.replicas):
@@ -126,6 +126,6 @@ def _clipping(ranks: Sequence[Digests]) -> list[Notice]:
         return []
     text = (
         f"ranks multiplied their shards of one gradient by different factors, from {min(factors):.3g} to "
-        f"{max(factors):.3g}. Clip by the whole gradient's norm: pass the DTensors to clip_grad_norm_, not their shards."
+        f"{max(factors):.3g}. Clip by the whole gradient's norm: give clip_grad_norm_ the DTensors, not shards."
     )
     return [Notice(text, "clipping", ranks[0].replicas, key="clipping across ranks")]

@@ -37,7 +37,8 @@ class RecomputationCheck:
 
 
 def _place(mismatch: Mismatch) -> str:
-    return f"{mismatch.operator} ({', '.join(filter(None, [shorten(mismatch.site.location or ''), mismatch.site.module]))})"
+    place = filter(None, [shorten(mismatch.site.location or ""), mismatch.site.module])
+    return f"{mismatch.operator} ({', '.join(place)})"
 
 
 def _describe(mismatch: Mismatch) -> str:

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -192,7 +192,7 @@ def _lost_share(sample: Sample, after: Tensor, expected: Tensor) -> float:
 
 
 def _verdicts(
-    name: str, before: Sample, after: Sample, expected: Stepped, rerolled: Callable[[], list[Stepped]], drew: bool
+    name: str, before: Sample, after: Sample, expected: Stepped, rerolled: Callable[[], Sequence[Stepped]], drew: bool
 ) -> Iterator[tuple[str | None, Verdict]]:
     """For the weight, as None, and for each tensor of the state. 16-bit weights often have state of their own."""
 
@@ -219,7 +219,7 @@ def _depends_on_the_rest(twin: OptimizerCopy, optimizer: Optimizer, name: str, s
     """Whether the copy's step changes with what else it holds. Then a sample of the weights says nothing."""
     half = len(sample.weight) // 2 if sample.weight.dim() and not _is_whole(sample) else None
     others = [p for group in optimizer.param_groups for p in group["params"] if p is not sample.parameter]
-    loud = {"": replace(sample, parameter=other, gradient=sample.gradient * 1000) for other in others[:1]}
+    loud = {"": replace(sample, parameter=others[0], gradient=sample.gradient * 1000)} if others else {}
     variants = [{name: sample}, {**loud, name: sample}]
     if half:
         louder = replace(sample, gradient=torch.cat([sample.gradient[:half], sample.gradient[half:] * 1000]))

@@ -39,7 +39,7 @@ class Exchange:
         )
 
     def ask(self, topic: object, message: Any, decide: Callable[[list[Any]], Any], patience: float) -> tuple[Any, Any]:
-        """The reply, or None if a rank does not come. `decide` runs on rank 0, and returns the reply and what it keeps."""
+        """The reply, or None if a rank does not come. On rank 0, `decide` gives the reply and what it keeps."""
         folder = f"{self.epoch}/{topic}"
         if self.rank:
             self._write(f"{folder}/{self.rank}", message)

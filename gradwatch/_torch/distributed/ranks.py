@@ -15,6 +15,7 @@ from gradwatch._torch.distributed.exchange import Exchange
 
 PATIENCE_SECONDS = 300.0  # for a rank that is busy with a check; well under the process group's own timeout
 SHORT_PATIENCE_SECONDS = 10.0  # for a rank that has just left the same backward pass
+LAST_EPOCH = -1  # ranks may reach the end from different ones
 MOST_UNSENT = 100
 MOST_SHARED = 8  # outcomes in the reply, which every rank reads
 
@@ -70,13 +71,12 @@ class Ranks:
         """After a failure the other ranks may be gone, or stuck in a collective, so nobody waits for them."""
         exchange, reply = self._exchange, None
         if exchange and self._has_met:
-            if not failed:
-                exchange.step_out()  # of meetings in the run; the last has an epoch of its own
-                epoch, exchange.epoch = exchange.epoch, -1
-                reply = self._meet(exchange, self._step(), "last", Message(outcomes), PATIENCE_SECONDS)
-                exchange.epoch = epoch
-            for exchange.epoch in (exchange.epoch, -1) if failed else ():
+            exchange.step_out()
+            exchange.epoch = LAST_EPOCH
+            if failed:
                 exchange.step_out()
+            else:
+                reply = self._meet(exchange, self._step(), "last", Message(outcomes), PATIENCE_SECONDS)
             exchange.leave(0 if failed else SHORT_PATIENCE_SECONDS)
         return reply.outcomes if reply else outcomes
 

@@ -55,7 +55,7 @@ def of_region(region: Region, eager: Recording) -> Writer:
             return _LATE_HOOK, _toy_data()
         tensors: list[Tensor] = []
         names: dict[Edge | None, str] = {}
-        lines, trainable = [], []
+        lines, trainable = list[str](), list[int]()
         for node in (node for node in eager.nodes if node.kind is not Kind.LEAF):
             if (call := eager.call_of.get(node)) is None:
                 raise NotCheckable("a part of the region was not recorded")
@@ -158,7 +158,8 @@ def _writer(operation: str, against: str, script: Callable[[], tuple[Sequence[st
 
 def _write(folder: Path, operation: str, against: str, body: Sequence[str], data: dict[str, Any]) -> None:
     device = data["inputs"][0].device
-    origin = f"torch {torch.__version__}, Python {platform.python_version()}, {devices.name_of(device)}, {platform.machine()}"
+    software = f"torch {torch.__version__}, Python {platform.python_version()}"
+    origin = f"{software}, {devices.name_of(device)}, {platform.machine()}"
     tf32 = devices.rounding_unit(torch.float32, device, "matmul") == TF32_UNIT
     torch.save({"version": FORMAT_VERSION, "operation": operation, "origin": origin, **data}, folder / "inputs.pt")
     template = resources.files(__package__).joinpath("repro.py.txt").read_text(encoding="utf-8")

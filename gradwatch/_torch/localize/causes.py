@@ -77,7 +77,7 @@ def gap_behind(recording: Recording, node: Node, reason: str, path: str | None =
 def spread(
     recording: Recording, names: Collection[str], right: Mapping[Node, Gradients], like: Verdict
 ) -> list[Verdict]:
-    """The faults of the parameters behind some nodes, by replaying on from the gradients that those should have sent."""
+    """The faults of the parameters behind some nodes, by replaying on from what those should have sent."""
     wanted = recording.bits(set(names).intersection(recording.behind(right)))
     if not recording.complete or not wanted:
         return []

@@ -50,6 +50,7 @@ def explain(recording: Recording, names: list[str]) -> Finding:
     brought = next((call for call in calls if _is_given_nan(call, loss_is_finite)), None)
     made = next((c for c in calls if _has_nan(c.outputs) and not _has_nan(c.inputs)), None)
     made = made or next((c for c in calls if is_finite(c.inputs) and not is_finite(_present(c.outputs))), None)
+    at: Call | None
     if brought:
         origin, at = "it came with the batch", brought
     elif loss_is_finite:
@@ -69,7 +70,7 @@ def explain(recording: Recording, names: list[str]) -> Finding:
                 if at.node.kernel and not at.node.kernel.hidden
                 else None
             )
-        persistent = rerun and not is_finite([*rerun.gradients.values(), *rerun.outputs])
+        persistent = not is_finite([*rerun.gradients.values(), *rerun.outputs]) if rerun else None
         place = definition_lines(at.node) if at is spoiler else []
         cause = cause_at(at.node, [origin, *place], bundle.of_kernel(at, {}) if at is spoiler else None)
     elif at.node.kind is Kind.DERIVATIVE:

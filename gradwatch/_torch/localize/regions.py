@@ -37,7 +37,7 @@ def narrowed(node: Node, region: Region, eager: Recording, right: Collection[str
         and not call.draws
         if any(source and eager.upstream[source[0]] and not eager.upstream[source[0]] & bits for source in each.sources)
     ]
-    distinct = list({call.node.signature + (call.node.site.module,): call for call in suspects}.values())  # type: ignore[operator]
+    distinct = list({(call.node.operator.name, call.node.site): call for call in suspects}.values())
     for call in distinct[:MOST_COMPILES]:
         if attempt(partial(_is_wrong_when_compiled, call, region)):
             place = ", ".join(filter(None, [shorten(call.node.site.location or ""), call.node.site.module]))

@@ -129,6 +129,8 @@ def fitted(gradient: Tensor, output: Tensor) -> Tensor:
     """A piece whose output is not a part of the whole call's gets a random gradient."""
     if gradient.shape != output.shape:
         return uniform(output, "incoming").to(output.dtype)
+    if gradient.is_cpu:  # float64 is narrowed and widened on the host, since MPS has none
+        return gradient.to(output.dtype).to(output.device)
     return gradient.to(output.device).to(output.dtype)
 
 

@@ -29,7 +29,7 @@ class KernelProgram:
 
     def __init__(self, call: Call, sandbox: Sandbox) -> None:
         """The sandbox must be `protecting` the model."""
-        self.call, self._sandbox = call, sandbox
+        self.call, self._sandbox, self._may_draw = call, sandbox, True
         self.unit, self.device = call.node.unit, next(iter(call.node.devices), devices.CPU)
 
     def gradients(self, path: Path, roll: Roll) -> Mapping[str, Tensor]:
@@ -48,7 +48,14 @@ class KernelProgram:
         return outputs, differentiate(outputs, incoming, inputs, self.call.wanted, path)
 
     def forward(self, values: Sequence[Tensor]) -> list[Tensor]:
-        return self.run(values, {}).outputs
+        """Finite differences call this often, so it is followed again only if it has shown a generator."""
+        self._sandbox.follows = self._may_draw
+        try:
+            outputs = self.run(values, {}).outputs
+        finally:
+            self._sandbox.follows = True
+        self._may_draw = self._sandbox.has_found_generators
+        return outputs
 
     def run(
         self,

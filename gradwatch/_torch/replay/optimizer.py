@@ -21,6 +21,7 @@ from gradwatch._torch.tensors import is_inexact, is_ordinary, map_tensors, tenso
 
 LARGEST_ATTRIBUTE = 2**22  # numbers
 _PLAIN_KERNELS = {"fused": False, "foreach": False, "capturable": False}
+_UNROLLED = Roll()
 _NOT_COPIED = ("state", "param_groups", "step", "grad_scale", "found_inf")
 
 
@@ -64,7 +65,7 @@ class OptimizerCopy:
         self._kind = type(optimizer)
         self._held = [[id(each) for each in group["params"]] for group in optimizer.param_groups]
         self._shared: list[Any] = [*model.modules(), *(p for group in optimizer.param_groups for p in group["params"])]
-        attributes = {
+        attributes: dict[str, Any] = {
             name: OrderedDict() if name.endswith("_hooks") else value
             for name, value in vars(optimizer).items()
             if name not in _NOT_COPIED and not inspect.isroutine(value)
@@ -85,11 +86,7 @@ class OptimizerCopy:
             return copy.deepcopy(value, {**{id(each): each for each in self._shared}, **replacements})
 
     def step(
-        self,
-        samples: Mapping[str, Sample],
-        path: Path,
-        roll: Roll = Roll(),
-        times: int = 1,  # noqa: B008
+        self, samples: Mapping[str, Sample], path: Path, roll: Roll = _UNROLLED, times: int = 1
     ) -> dict[str, tuple[Tensor, Mapping[str, Any]]]:
         """By name, the new weight and state."""
 

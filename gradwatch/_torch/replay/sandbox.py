@@ -56,6 +56,8 @@ class Sandbox(Listener):
         """What uninitialised memory is to hold."""
         self.random_states: dict[torch.device, Tensor] = {}
         """Where each device's generator is to start from, if the code draws."""
+        self.follows = True
+        """Whether to look for NumPy's and Python's generators, which slows Python code down."""
         self.may_step: object = None
         self._model, self._is_replay = model, is_replay
         self._made_inside = WeakIdKeyDictionary()
@@ -104,7 +106,7 @@ class Sandbox(Listener):
             if private.saved_tensor_hook():  # a checkpoint around this would count what is saved
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
             stack.enter_context(self._undo)
-            stack.enter_context(self._streams.following())
+            stack.enter_context(self._streams.following()) if self.follows else stack.callback(self._streams.rewind)
             stack.callback(self._note_draws)
             if threading.active_count() == 1:
                 self._streams.save(torch.default_generator)
@@ -115,6 +117,10 @@ class Sandbox(Listener):
                 stack.callback(listener.close)
             with _BelowAutograd(self) if self._is_replay else nullcontext():
                 yield
+
+    @property
+    def has_found_generators(self) -> bool:
+        return self._streams.has_found
 
     def _note_draws(self) -> None:
         self.drew |= self._streams.moved()

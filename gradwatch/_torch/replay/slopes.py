@@ -159,7 +159,7 @@ def _direction(value: Tensor, gradient: Tensor | None, *seed: object) -> Tensor:
     sizes = torch.where(sizes < 1e30, sizes.minimum(2 * typical), 0) if bool(sizes.any()) else typical.expand_as(sizes)
     if gradient is None:
         return sizes * (draws + draws.sign()) / 2
-    return sizes * (draws + 1) / 2 * gradient.to(value.device).to_dense().sgn()
+    return sizes * (draws + 1) / 2 * gradient.to_dense().sgn().to(value.dtype).to(value.device)
 
 
 def _dot(gradient: Tensor, change: Tensor) -> float:

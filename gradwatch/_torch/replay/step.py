@@ -62,9 +62,8 @@ class StepProgram:
             for index in {*arrived, *live.incoming}:
                 edge, theirs = (node, index), live.incoming.get(index)
                 is_altered = index in node.hooks and (is_altered_by_hook(recording, edge) or edge in unknown)
-                if is_altered or edge in unknown or node not in self.calls:
-                    if node in computed and edge not in unknown:
-                        self._note(found, edge, arrived.get(index), live_sums.get(edge) if is_altered else theirs)
+                if (is_altered or node not in self.calls) and node in computed and edge not in unknown:
+                    self._note(found, edge, arrived.get(index), live_sums.get(edge) if is_altered else theirs)
                 if is_altered or edge in unknown:
                     arrived.pop(index, None)
                     arrived |= self._restart({} if theirs is None else {index: theirs}, path, roll)
