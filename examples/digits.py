@@ -139,7 +139,7 @@ def main(arguments=None):
     fixed = show("The same run, with that line as values * 2.0**exponent", "fixed", with_product, options)
 
     if broken.alerts:
-        line = broken.alerts[0].location
+        line = Path(broken.alerts[0].location).name
         print(f"\nAccuracy was {broken.accuracy:.1%}, and is {fixed.accuracy:.1%} with {line} rewritten.")
     else:
         print(f"\nNo alert: the bug is in torch 2.13.0, and this is {torch.__version__}.")
@@ -147,7 +147,7 @@ def main(arguments=None):
     print("The overhead is high because every 12th step was checked, to fill the plots. The default budget is 1%.")
     print(f"The report: {write_page(broken.log_dir).resolve().as_uri()}")
     print(f"The plots:  {shlex.join([str(tensorboard), '--logdir', options.log_dir])}")
-    print("            then open http://localhost:6006/?tagFilter=verdict|loss|accuracy")
+    print("            then open http://localhost:6006/?tagFilter=verdict%7Closs%7Caccuracy")
     return broken, fixed
 
 
