@@ -82,8 +82,7 @@ def hooked(x):
 TORCH = {
     "checkpoint": lambda x, y, gain: checkpoint(torch.mul, x, y, use_reentrant=True),
     "module hook": lambda x, y, gain: hooked(x),
-    "CrossMapLRN2d": lambda x, y, gain: nn.CrossMapLRN2d(3, 0.5)(x.view(1, 6, 4, 4)),
-    "lobpcg": lambda x, y, gain: torch.lobpcg((x.view(6, -1) @ x.view(6, -1).T).float(), 1)[0],
+    "lobpcg": lambda x, y, gain: torch.lobpcg((x.view(6, -1) @ x.view(6, -1).T).float(), 1, niter=10)[0],
     "Dirichlet": lambda x, y, gain: torch.distributions.Dirichlet(x.float().exp()).rsample(),
     "vmap": lambda x, y, gain: torch.vmap(torch.dot)(x, y),
 }

@@ -92,7 +92,11 @@ def main():
         for name, model in source(dtype, options.samples):
             if (options.only and name not in options.only) or not is_trainable(model):
                 continue
-            report = gradwatch.check(model, weighted_sum, None)
+            try:
+                report = gradwatch.check(model, weighted_sum, None)
+            except Exception as error:
+                print(f"{name} {dtype}: {error!r}"[:200], flush=True)
+                continue
             deliberate = any("If that is intended" in notice for notice in report.notices)
             found = {f"alert: {alert.kind} by {alert.path}" for alert in report.alerts[:1]}
             found |= {"notice"} if deliberate else set()

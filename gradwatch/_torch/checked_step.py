@@ -65,7 +65,7 @@ class StepChecks:
 
     def end(self) -> None:
         self._checker.end()
-        self._checker.take()
+        self.discard()
         self._monitor.schedule.charge(self._checker.take_seconds())
         self._windows, self._collectives, self._total = {}, {}, Result()
 
@@ -125,8 +125,10 @@ class StepChecks:
         return result, digests.of_window(window, self._wrappers, collectives)
 
     def discard(self) -> None:
-        """After an overflow, which the loss scaler takes care of."""
-        self._checker.take()
+        """Drops what has been found, as after an overflow, which the loss scaler takes care of. Gaps are still said."""
+        for notice in self._checker.take().notices:
+            if not notice.is_suspicion:
+                self._monitor.notice(notice)
         self._checker.passes = 0
 
     def conclude(self, step: int, result: Result) -> Outcome:

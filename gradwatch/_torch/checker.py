@@ -118,13 +118,16 @@ class Checker:
 
     def _in_scope(self, recording: Recording) -> Recording:
         recording.step = self._step
-        if self._options.scope == "auto" and recording.enclosing is None:
+        if self._options.scope == "auto":
             places = {device for node in recording.nodes for device in node.devices}
             is_moved = any(devices.for_float64(device) != device for device in places)
             cost = self._runner.cost(self.request) * (devices.CPU_REFERENCE_SLOWDOWN if is_moved else 1)
-            self._too_slow = not self._fits(
-                STEP_PER_BACKWARD * self.backward_seconds * cost + len(recording.nodes) * SECONDS_PER_OPERATOR
-            )
+            seconds = STEP_PER_BACKWARD * self.backward_seconds * cost + len(recording.nodes) * SECONDS_PER_OPERATOR
+            # Checkpointed blocks end before their step's length is known, so they go by the time spent on them.
+            if recording.enclosing:
+                self._too_slow |= not self._fits(self._spent)
+            else:
+                self._too_slow = not self._fits(seconds)
             if self._too_slow and recording.complete:
                 self.samples = True
                 return self.rotation.sample(recording)

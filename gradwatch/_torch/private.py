@@ -96,6 +96,11 @@ def identity_of(tensor: Tensor) -> object:
     return StorageWeakRef(tensor.untyped_storage()), place, version(tensor)
 
 
+def is_lazy_zero(tensor: Tensor) -> bool:
+    """A gradient that is known to be zero, and has no memory."""
+    return tensor._is_zerotensor()
+
+
 def is_wrapper(tensor: Tensor) -> bool:
     """A subclass that redefines operators, such as DTensor or FakeTensor."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__

@@ -55,7 +55,8 @@ def size_of(tensor: Tensor) -> int:
 
 def address(tensor: Tensor) -> int:
     """Equal for tensors that share memory. Zero for one that has none."""
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided and is_ordinary(tensor) else 0
+    has_memory = tensor.layout == torch.strided and is_ordinary(tensor) and not private.is_lazy_zero(tensor)
+    return tensor.untyped_storage().data_ptr() if has_memory else 0
 
 
 def local_part(tensor: Tensor) -> Tensor:
@@ -128,6 +129,8 @@ def relative_distance(one: Tensor, other: Tensor) -> float:
 
 def is_finite(tensors: Iterable[Tensor]) -> bool:
     parts = [local_part(tensor) for tensor in tensors if is_inexact(tensor)]
+    parts = [torch.view_as_real(part.resolve_conj()) if part.is_complex() else part for part in parts]
+    parts = [part.float() if part.element_size() == 1 else part for part in parts]  # float8 has no sum
     return all(bool(part.sum().isfinite() or part.isfinite().all()) for part in parts)  # the sum is a quick sieve
 
 

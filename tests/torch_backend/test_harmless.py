@@ -91,6 +91,14 @@ def test_gradwatchs_own_bug_is_said_as_its_own_and_raised_on_request(monkeypatch
     assert_same_state(model, train(faults={2: -1})[0])
 
 
+def test_a_bug_in_the_recorder_is_said_too(monkeypatch):
+    monkeypatch.delenv("GRADWATCH_DEBUG")
+    monkeypatch.setattr("gradwatch._torch.capture.nodes.Nodes.finish", None)
+    model, watch = train(steps=2, every_n_steps=1)
+    assert codes(watch) == {"internal_error"}
+    assert_same_state(model, train(steps=2)[0])
+
+
 @pytest.mark.parametrize("symbol", [private.ENGINE, private.FUNCTION_APPLY, private.EVAL_FRAME, private.TOTAL_NORM])
 def test_a_missing_private_symbol_costs_one_feature(monkeypatch, symbol):
     locate = private.locate

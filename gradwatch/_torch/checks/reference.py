@@ -7,6 +7,7 @@ from dataclasses import replace
 from gradwatch._core.causes import Cause
 from gradwatch._core.checks import Finding, Request, Result
 from gradwatch._core.errors import NotCheckable, attempt
+from gradwatch._numerics.tolerances import floor
 from gradwatch._numerics.verdict import Explained, Verdict, confirm, is_suspect, screen, with_sample
 from gradwatch._torch.localize.causes import gap_behind, in_model_order, renamed, result_of
 from gradwatch._torch.localize.operator import Judged, judge_backward, judge_forward, judge_slopes
@@ -51,6 +52,12 @@ class ReferenceCheck:
         program = StepProgram(recording, recording.bits(names, others=True))
         trial = ReplayTrial(self._name, program, self._path, program.live)
         screened = [each for each in screen(trial, list(program.edges), self._explained) if each.kind is None]
+        screened = [
+            replace(each, allowance=floor(program.unit_of(each.parameter)))
+            if each.allowance == floor(trial.unit)
+            else each
+            for each in screened
+        ]
         search = _Search(recording, program, screened, names)
         # Confirming one operator is far cheaper than confirming the pass, so the likely ones are tried first.
         self._localize(search, trial, search.candidates(likely=True))

@@ -5,6 +5,7 @@ v is taken as it was rounded, and the sums are in float64.
 """
 
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gradwatch._core.errors import NotCheckable
 from gradwatch._numerics.differences import PATH
 from gradwatch._numerics.gap import Gap, ratio
 from gradwatch._numerics.tolerances import BLIND_NOISE, STEADY, half_steps, kernel_floor
@@ -26,6 +28,7 @@ SCREENING_DIRECTIONS = 3
 MEASURING_DIRECTIONS = 8
 MOST_GROUPS = 6  # a compiled graph has hundreds of inputs, so they are tested in groups, and split on a disagreement
 MOST_SPLITS = 6
+MOST_SECONDS = 60  # well under the time for which other ranks wait
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Slopes:
 
     def judge(self, claim: Claim, inputs: Sequence[int]) -> list[Verdict]:
         """A verdict for each input, named by its position."""
-        self._splits = MOST_SPLITS
+        self._splits, self._deadline = MOST_SPLITS, time.monotonic() + MOST_SECONDS
         dense = [
             index for index in inputs if self._values[index].layout == torch.strided and self._values[index].numel()
         ]
@@ -115,6 +118,8 @@ class Slopes:
         """For each direction the claimed and the measured change, and the size of the outputs' rounding in those."""
         claimed, measured, rounding = [], [], 0.0
         for seed in seeds:
+            if time.monotonic() > self._deadline:
+                raise NotCheckable(f"its finite differences take over {MOST_SECONDS} s. Try it on a smaller input.")
             directions = {
                 i: step * _direction(self._values[i], claim.gradients.get(i) if aligned else None, i, seed)
                 for i in group

@@ -6,6 +6,7 @@ Where the replay cannot follow (a kernel, a hook), it compares what it has, and 
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -84,6 +85,21 @@ class StepProgram:
                     add_to(flowing.setdefault(source[0], {}), {source[1]: sent[index]})
         self._is_first = False
         return found
+
+    def unit_of(self, key: str) -> float:
+        """The coarsest precision between the loss and this gradient. A TF32 operator blurs only what lies behind it."""
+        return self._units.get(self.edges[key], FLOAT32_UNIT)
+
+    @cached_property
+    def _units(self) -> dict[Edge, float]:
+        units: dict[Edge, float] = {}
+        of_nodes: dict[Node, float] = {}
+        for node in reversed(self.nodes):
+            unit = max(node.unit, of_nodes.get(node, 0.0))
+            for source in filter(None, node.sources):
+                units[source] = max(unit, units.get(source, 0.0))
+                of_nodes[source[0]] = max(unit, of_nodes.get(source[0], 0.0))
+        return units
 
     def _restart(self, gradients: Gradients, path: Path, roll: Roll) -> Gradients:
         gradients = roll.gradients(gradients)

@@ -134,6 +134,12 @@ def test_a_library_operator(slope, scope):
     assert {alert.operation for alert in alerts} == ({"tests::cube"} if slope != 3 else set())
 
 
+def test_torchs_own_cross_map_normalisation_is_wrong():
+    layer = nn.CrossMapLRN2d(3, 0.5)
+    is_right = torch.autograd.gradcheck(layer, torch.randn(1, 4, 2, 2).double().requires_grad_(), raise_exception=False)
+    assert bool(check(lambda x: layer(x.view(32, 4, 2, 2)).flatten(1)).alerts) != is_right
+
+
 def test_a_known_fault_is_reported_at_every_check():
     watch = repeated(*around(handwritten.Norm("term", True)), 4, every_n_steps=1)
     assert {alert.step for alert in watch.alerts} == {0, 1, 2, 3}

@@ -67,6 +67,8 @@ MEANT = {
     "rounding": lambda: [lambda x: x + (3 * x).round()],
     "spectral norm": lambda: [nn.utils.parametrizations.spectral_norm(nn.Linear(16, 16))],
     "padding": lambda: [Padded(3, 16, padding_idx=0)],
+    "a zero without memory": lambda: [lambda x: x + x.sgn()],
+    "float8": lambda: [lambda x: x + 0 * x.to(torch.float8_e4m3fn).float()],
     "vmap": lambda: [torch.vmap(lambda row: row.sin())],
 }
 
@@ -201,6 +203,15 @@ def test_with_one_layer_chosen_the_replays_stop_there():
     plant(model[0], lambda gradient: reached.append(gradwatch.is_replaying()) or gradient)
     report = gradwatch.check(model, loss_fn, batch, params="2.*")
     assert {each.parameter for each in report.comparisons} == {"2.weight", "2.bias"} and reached == [False]
+
+
+def test_a_coarse_operator_loosens_only_what_lies_behind_it():
+    def tail(x):  # 2% of the slope goes through expm1, whose float32 gradient is zero there
+        return x + (lost := torch.expm1(x * 1e-3 - 19)).sub(lost.detach()) * 3.6e9
+
+    model, loss_fn, batch = around(lambda x: x.bfloat16().float(), nn.Linear(16, 16), tail)
+    model[0].requires_grad_(False).bias.requires_grad_()
+    assert "2.weight" in {alert.parameter for alert in gradwatch.check(model, loss_fn, batch, paths=["float64"]).alerts}
 
 
 def test_a_tiny_gradient_with_the_wrong_sign_is_still_wrong():
