@@ -14,13 +14,15 @@ NAMES = [f"blocks.{number // 4}.linear{number % 4}.weight" for number in range(1
 
 
 def growth(directory, monitor, take_step, steps):
-    """The bytes on disk after `steps`, and the bytes and Python objects that their second half added."""
+    """The bytes of the logs after `steps`, and the bytes and Python objects that their second half added."""
     marks = []
     for part in (range(steps // 2), range(steps // 2, steps)):
         for step in part:
             take_step(step)
         gc.collect()
-        marks.append((size_on_disk(directory), sys.getallocatedblocks()))
+        # The map's file has a fixed size, and the clock decides in which half it is first written.
+        maps = sum(file.stat().st_size for file in directory.rglob("layers.*.json"))
+        marks.append((size_on_disk(directory) - maps, sys.getallocatedblocks()))
     monitor.close()
     (early_bytes, early_objects), (late_bytes, late_objects) = marks
     return late_bytes, late_bytes - early_bytes, late_objects - early_objects
@@ -47,7 +49,7 @@ def test_a_fault_at_every_step_of_a_rotation_through_ten_thousand_parameters(tmp
         check(monitor, step, names, wrong=names, operation=None)
 
     size, added, objects = growth(tmp_path, monitor, take_step, 24_000)
-    assert size < 6e6 and added < size / 8 and objects < 1000
+    assert size < 5e6 and added < size / 8 and objects < 1000
     assert len(monitor.alerts) == MOST_ALERTS and "24000 alerts" in str(monitor.summary())
 
 
