@@ -439,7 +439,8 @@ def table(title, cases, tools):
         PARAMETER_COUNT.value = 0
         said = apart(partial(row, make_runs, tools))
         rows[name] = said = {tool: [said] for tool in tools} if isinstance(said, str) else said
-        line(name, f"{PARAMETER_COUNT.value:,}", *(cell(said[tool]) for tool in tools))
+        size = f"{PARAMETER_COUNT.value:,}" if PARAMETER_COUNT.value else ""  # only a peer counts them
+        line(name, size, *(cell(said[tool]) for tool in tools))
     columns = [[said[tool] for said in rows.values()] for tool in tools]
     line(f"**Found, of {len(rows)}**", "", *(sum(map(finds, column)) for column in columns))
     if twins := sum(len(said) - 1 for said in columns[0]):
