@@ -112,13 +112,14 @@ _ROWS = [
         "fused_moving_avg_obs_fake_quant "
         "_fake_quantize_learnable_per_tensor_affine _fake_quantize_learnable_per_channel_affine _standard_gamma "
         "_sample_dirichlet normal gaussian_nll_loss binary_cross_entropy cosine_similarity to_dense nextafter cholesky "
-        "linalg_cholesky linalg_cholesky_ex linalg_eigh linalg_eigvalsh",
+        "linalg_cholesky linalg_cholesky_ex linalg_eigh linalg_eigvalsh cholesky_inverse cholesky_solve",
         documented=True,
     ),
     _rows("embedding embedding_bag", documented_options=("scale_grad_by_freq", "max_norm")),
     _rows(
         "cholesky linalg_cholesky linalg_cholesky_ex linalg_eigh linalg_eigvalsh", constraint=lambda x: (x + x.mH) / 2
     ),
+    _rows("linalg_pinv", documented_options=("hermitian",)),
     _rows("ctc_loss", constraint=lambda x: x.log_softmax(-1)),
     _rows("det linalg_det prod cumprod", smooth=True),
     _rows("linear addmm matmul mm bmm baddbmm einsum tensordot bilinear _grouped_mm", family="matmul"),

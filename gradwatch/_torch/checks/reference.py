@@ -52,12 +52,9 @@ class ReferenceCheck:
         program = StepProgram(recording, recording.bits(names, others=True))
         trial = ReplayTrial(self._name, program, self._path, program.live)
         screened = [each for each in screen(trial, list(program.edges), self._explained) if each.kind is None]
-        screened = [
-            replace(each, allowance=floor(program.unit_of(each.parameter)))
-            if each.allowance == floor(trial.unit)
-            else each
-            for each in screened
-        ]
+        for index, each in enumerate(screened):
+            if each.allowance == floor(trial.unit):
+                screened[index] = replace(each, allowance=floor(program.unit_of(each.parameter)))
         search = _Search(recording, program, screened, names)
         # Confirming one operator is far cheaper than confirming the pass, so the likely ones are tried first.
         self._localize(search, trial, search.candidates(likely=True))

@@ -22,6 +22,7 @@ from gradwatch._torch.replay.step import strays
 from gradwatch._torch.replay.trial import CallProgram, ReplayTrial, Roll, backward_of, named
 from gradwatch._torch.tensors import is_finite, is_inexact
 
+_AMBIGUOUS = "it has more than one right result, and gives another on this path."
 NOT_THE_DERIVATIVE = "its backward is not the derivative of its forward"
 
 
@@ -46,6 +47,8 @@ def judge_backward(call: Call, name: str, path: Path, explained: Explained, reco
     trial = ReplayTrial(
         name, program := CallProgram(call), path, live, replace(TRAINING, without_dropout=call.without_dropout)
     )
+    if call.node.operator.ambiguous and strays(call, program.first_outputs):
+        raise NotCheckable(_AMBIGUOUS)
     judged = Judged(judge(trial, list(map(str, call.wanted)), explained))
     if not judged.faults:
         return replace(judged, strayed=not call.node.operator.moves and strays(call, program.first_outputs))
@@ -64,7 +67,7 @@ def judge_slopes(call: Call) -> Judged:
     """For an operator that runs only as training runs it: its backward against its own forward."""
     node = call.node
     if node.operator.ambiguous or node.operator.documented:
-        raise NotCheckable("has more than one right result, so it cannot be compared.")
+        raise NotCheckable(_AMBIGUOUS)
 
     def forward(values: Sequence[Tensor]) -> list[Tensor]:
         return evaluate(call, prepared(node, values, TRAINING), TRAINING)

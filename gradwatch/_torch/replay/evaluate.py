@@ -48,7 +48,20 @@ def evaluate(call: Call, inputs: Sequence[Tensor], path: Path) -> list[Tensor]:
             ReuseDraws(call.draws) if call.draws and not (path.without_dropout or call.muted) else nullcontext(),
         ):
             result = _apply(call, inputs, path)
-        return tensors_in(result) if node.written is None else [inputs[node.written]]
+        outputs = tensors_in(result) if node.written is None else [inputs[node.written]]
+        if node.operator.ambiguous and len(outputs) == len(call.outputs):
+            return list(map(_with_recorded_signs, outputs, call.outputs))
+        return outputs
+
+
+def _with_recorded_signs(vectors: Tensor, recorded: Tensor | None) -> Tensor:
+    """An eigenvector or a singular vector is as right with the other sign. They are the columns, or else the rows."""
+    if recorded is None or vectors.dim() < 2 or not vectors.is_floating_point() or vectors.shape != recorded.shape:
+        return vectors
+    products = vectors.detach() * recorded.to(vectors.device).to(vectors.dtype)
+    sums = [products.sum(dim, keepdim=True) for dim in (-2, -1)]
+    agreement = max(sums, key=lambda each: float(each.abs().sum()))
+    return vectors * torch.where(agreement < 0, -1, 1)
 
 
 def _apply(call: Call, inputs: list[Tensor], path: Path) -> Any:

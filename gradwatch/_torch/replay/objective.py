@@ -1,6 +1,7 @@
 """A float64 function as finite differences need it: the number  sum_i <incoming[i], outputs[i]>  around one point."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -16,6 +17,7 @@ from gradwatch._torch.tensors import flatten, uniform
 
 SHIFT = 1e-4  # off the real values, which often sit exactly on a kink
 HUGE = 1e8
+ZERO = 1e-9
 
 
 class Objective:
@@ -49,7 +51,12 @@ class Objective:
 
     @cached_property
     def outcome(self) -> differences.Outcome:
-        return differences.differentiate(self, list(self._sizes))
+        outcome = differences.differentiate(self, list(self._sizes))
+        # Where the true gradient is zero, float64 leaves its own rounding in the computed one.
+        sizes = [float(each.max()) for each in self._sizes.values()]
+        rounding = ZERO * max([1.0, *sizes]) * sum(float(each.norm()) for each in self._weights.values())
+        real = [v for v in outcome.verdicts if not v.kind or v.gap.reference_norm or v.gap.norm > rounding]
+        return replace(outcome, verdicts=real)
 
     def faults(self) -> list[Verdict]:
         return [verdict for verdict in self.outcome.verdicts if verdict.kind]

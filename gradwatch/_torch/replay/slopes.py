@@ -49,7 +49,8 @@ class Slopes:
         dense = [
             index for index in inputs if self._values[index].layout == torch.strided and self._values[index].numel()
         ]
-        return list(self._judge_groups(claim, dense))
+        with np.errstate(all="ignore"):  # a slope may be infinite, and then says nothing
+            return list(self._judge_groups(claim, dense))
 
     def _judge_groups(self, claim: Claim, inputs: list[int]) -> Iterator[Verdict]:
         size = math.ceil(len(inputs) / MOST_GROUPS)

@@ -229,4 +229,9 @@ def test_what_torchs_own_samples_showed_to_be_no_fault():
 
     assert not check(lambda x: torch.linalg.pinv(x @ x.T), torch.randn(6, 2)).alerts  # its cut-off follows the dtype
     assert not check(lambda x: torch.special.ndtr(x) + 1, torch.tensor([-9.5])).alerts  # too flat to measure
+    assert not check(lambda x: torch.cholesky_inverse(x), torch.eye(3) + 0.1).alerts
+    assert not check(lambda x: F.layer_norm(x, [1]) + 1, torch.randn(3, 1)).alerts  # its true gradient is zero
+    for decompose in (torch.linalg.eigh, torch.linalg.svd):  # each precision picks its own signs
+        report = check(lambda x, f=decompose: f(x + x.mT)[-1], torch.randn(16, 5, 5))
+        assert not report.alerts and report.coverage == 1
     assert not check(torch.linalg.cholesky, torch.eye(3) + 0.1).alerts  # it reads one triangle
