@@ -21,8 +21,9 @@ __all__ = ["TorchDispatchMode", "tree_flatten", "tree_leaves", "tree_unflatten"]
 # The attributes that are patched, as "owner:name".
 ENGINE = "torch.autograd:_engine_run_backward"
 """Called as (roots, root gradients, retain_graph, create_graph, inputs, ..., accumulate_grad=)."""
-FUNCTION_APPLY = "torch.autograd.function._SingleLevelFunction:apply"
-"""Below `Function.apply`, which users often bind to a name at import."""
+_APPLY_IS_PYTHON = isinstance(vars(torch.autograd.Function).get("apply"), classmethod)
+FUNCTION_APPLY = f"torch.autograd.function.{'_SingleLevelFunction' if _APPLY_IS_PYTHON else 'Function'}:apply"
+"""Below `Function.apply` where there is such a place, since users often bind that to a name at import."""
 EVAL_FRAME = "torch._dynamo.eval_frame:_maybe_set_eval_frame"
 """Called as compiled code is entered and left."""
 TOTAL_NORM = "torch.nn.utils.clip_grad:_get_total_norm"

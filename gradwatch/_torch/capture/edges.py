@@ -19,7 +19,8 @@ AutogradEdge = tuple[AutogradNode, int]
 _UNSEEN = (
     "their gradient passes through code that gradwatch cannot record: another thread (as under DataParallel), a "
     "C++ extension with its own autograd, torch.func.vjp, or a tensor subclass such as DTensor. Wrapped in an "
-    "autograd.Function or a torch.library operator, such code is checked."
+    "autograd.Function or a torch.library operator, such code is checked. From torch 2.16, so is a Function only if "
+    "its apply is looked up in the step, not bound to a name beforehand."
 )
 
 

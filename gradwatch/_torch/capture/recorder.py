@@ -246,8 +246,8 @@ class Recorder(Listener):
 
     def exit_region(self, frame: FrameType) -> None:
         region, self._region = self._region, None
-        if region and "result" in frame.f_locals:
-            self._guard(region.finish, frame.f_locals["result"])
+        if region:  # torch 2.11 keeps no result in its frame, so there the graphs are tested as kernels
+            self._guard(region.finish, frame.f_locals.get("result"))
 
     def _for_eager_run(self, on_pass: Callable[[Recording], object]) -> "Recorder":
         return Recorder(self._model, on_pass, self._report)

@@ -48,19 +48,24 @@ class RegionCall:
     def finish(self, result: Any) -> None:
         """Without a matching eager run, the graphs stay on their own."""
         nodes, node, eager, outputs = self._nodes, self.node, self._eager, _tensors_in(result)
-        if eager is None or [each.shape for each in outputs] != [each.shape for each in eager.outputs]:
+        if eager is None:
             return
         inner = ancestors(eager.recorder.nodes.autograd.of(each) for each in eager.outputs)
         node.unit = max([node.unit, *(each.unit for each in inner)])
-        pairs = list(zip(outputs, eager.outputs, strict=True))
+        matches = [each.shape for each in outputs] == [each.shape for each in eager.outputs]
+        pairs = list(zip(outputs, eager.outputs, strict=False))
         same_masks = FLOOR_16_BIT if node.unit > FLOAT32_UNIT else 1e-3
         stand_ins = list(eager.leaves.values())
         leaves = list(map(eager.recorder.nodes.autograd.leaf, stand_ins))
         for kernel in filter(None, (graph.kernel for graph in self.graphs)):
             kernel.detaches = eager.recorder.detaches or any(each.hooks or each.kernel for each in inner)
+        for graph in self.graphs:  # its inputs and outputs may be wider than what it computes in
+            graph.unit = max(graph.unit, node.unit)
         budget = private.compiler_memory_budget()
         region = Region(self.graphs, eager.outputs, stand_ins, leaves, eager.backward, self._compile, budget)
-        if eager.sandbox.drew and any(is_inexact(a) and relative_distance(a, b) > same_masks for a, b in pairs):
+        if not matches or (
+            eager.sandbox.drew and any(is_inexact(a) and relative_distance(a, b) > same_masks for a, b in pairs)
+        ):
             for kernel in filter(None, (graph.kernel for graph in self.graphs)):
                 kernel.region = replace(region, graphs=[])
             return

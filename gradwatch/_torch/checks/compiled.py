@@ -1,12 +1,12 @@
 """Compares a compiled region's gradients with those of its eager run."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
 from torch import Tensor
 
-from gradwatch._core.causes import percent
+from gradwatch._core.causes import Cause, percent
 from gradwatch._core.checks import Request, Result
 from gradwatch._core.errors import NotCheckable, attempt
 from gradwatch._numerics.gap import Gap, difference, norm, ratio
@@ -32,6 +32,10 @@ _GOES_AWAY = "it goes away on the eager path"
 class CompiledCheck:
     """The eager run is a recording of its own, and gets every other check."""
 
+    def __init__(self) -> None:
+        self._causes: dict[Hashable, Cause] = {}
+        """Narrowing compiles, so it is done once for each region."""
+
     def run(self, recording: Recording, request: Request) -> Result:
         result = Result()
         for call in recording.calls_of(Kind.REGION):
@@ -55,7 +59,9 @@ class CompiledCheck:
                     right = [
                         leaf.name for v in verdicts if not v.kind and (leaf := region.leaves[int(v.parameter)]).name
                     ]
-                    cause = narrowed(call.node, region, eager, right, [_GOES_AWAY, *filter(None, [region.mismatch])])
+                    details, key = [_GOES_AWAY, *filter(None, [region.mismatch])], call.node.key
+                    cause = self._causes.get(key) or narrowed(call.node, region, eager, right, details)
+                    self._causes[key] = replace(cause, write_bundle=None)
                 result.add(result_of(recording, call, request.names, verdicts, cause))
                 blind = [each for each in verdicts if each.blind and not each.negligible]
                 unseen = renamed(blind, affected_by(recording, call, request.names))

@@ -150,8 +150,8 @@ def test_a_compiled_scan():
         assert bool(report.alerts) == (factor < 0) and report.coverage == 1, str(report)
 
 
-def test_a_loop_without_watch_forward_recompiles_nothing():
-    (model, _, (x, y)), compiler = around(Block()), Compiler(-1)
+def test_a_lasting_fault_is_narrowed_once():
+    (model, _, (x, y)), compiler, graphs = around(Block()), Compiler(-1), set()
     model = torch.compile(model, backend=compiler, fullgraph=True)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     with gradwatch.watch(model, optimizer, every_n_steps=2) as watch:
@@ -159,7 +159,5 @@ def test_a_loop_without_watch_forward_recompiles_nothing():
             optimizer.zero_grad()
             F.mse_loss(model(x), y).backward()
             optimizer.step()
-    assert compiler.graphs == 1 and {(alert.step, alert.kind) for alert in watch.alerts} == {
-        (0, "sign_flip"),
-        (2, "sign_flip"),
-    }
+            graphs.add(compiler.graphs)
+    assert len(graphs) == 1 and {(a.step, a.kind) for a in watch.alerts} == {(0, "sign_flip"), (2, "sign_flip")}
