@@ -83,7 +83,7 @@ def test_arguments_output_and_exit_code_are_the_scripts_own():
     for target in (["train.py"], ["-m", "train"]):
         done = subprocess.run([*GRADWATCH, "--html", "page.html", *target, *arguments], capture_output=True, text=True)
         assert (done.returncode, done.stdout) == (7, bare.stdout), done.stderr
-    assert "healthy" in done.stderr and Path("page.html").exists()
+    assert done.stderr.count("3 steps checked, coverage 100%, 0 alerts") == 2 and Path("page.html").exists()
 
 
 def test_an_error_or_a_signal_ends_it_as_it_would_the_script():

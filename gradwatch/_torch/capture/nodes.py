@@ -98,6 +98,11 @@ class Nodes:
         node.size = sum(map(size_of, tensors))
         formats = {(each.dtype, each.device) for each in tensors if is_inexact(each)}
         node.unit = max(node.unit, *(devices.rounding_unit(*each, node.operator.family) for each in formats))
+        if node.kind is Kind.OPERATOR and not (node.operator.rows or node.operator.moves or node.operator.loss):
+            # It may be made of matrix products, as a GRU is, and autocast narrows those whatever it is given.
+            places = {device.type for device in node.devices}
+            narrowed = [torch.finfo(dtype).eps / 2 for place, dtype in node.autocast.enabled if place in places]
+            node.unit = max([node.unit, *narrowed])
         if self.body is not None:
             node.outputs = [
                 None if own else self.snapshots.take(each) for each, own in zip(outputs, marked, strict=True)

@@ -11,6 +11,7 @@ from torch import nn
 from torch_cases import around, assert_healthy, autocast, plant
 
 import gradwatch
+from gradwatch._torch.checks import reference
 
 precisions = pytest.mark.parametrize("precision", [lambda f: f, autocast], ids=["float32", "bfloat16"])
 
@@ -53,6 +54,20 @@ def test_a_module_outside_the_model_is_left_alone():
     report = gradwatch.check(model, lambda m, b: F.mse_loss(m(b[0]), teacher(b[0])), batch)
     assert report.comparisons and not report.alerts
     assert teacher[1].num_batches_tracked == 0 and teacher[0].weight.grad is None
+
+
+@pytest.mark.parametrize("scope", ["step", "operators"])
+@pytest.mark.parametrize("layer", [nn.GRU, nn.GRUCell])
+def test_an_operator_that_autocast_narrows_inside_is_judged_in_16_bits(layer, scope, monkeypatch):
+    units, judge = [], reference.ReferenceCheck.run
+
+    def note(check, recording, request):
+        units.extend(node.unit for node in recording.nodes if node.operator.name.startswith("gru"))
+        return judge(check, recording, request)
+
+    monkeypatch.setattr(reference.ReferenceCheck, "run", note)
+    report = gradwatch.check(layer(8, 4), autocast(lambda m, x: m(x)[0].square().sum()), torch.randn(5, 8), scope=scope)
+    assert set(units) == {2.0**-8} and not report.alerts
 
 
 def test_existing_gradients_are_kept():
