@@ -8,6 +8,7 @@ from pathlib import Path
 
 import logs
 import pytest
+from torch_cases import TORCHRUN
 
 START = """
 import os, sys
@@ -114,15 +115,7 @@ train(model, torch.optim.Adam(model.parameters()))
 torch.distributed.destroy_process_group()
 """
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    done = run(body, "train.py", command=[*launch, *GRADWATCH[1:]])
+    done = run(body, "train.py", command=[*TORCHRUN, *GRADWATCH[1:]])
     assert done.returncode == 0 and alerted() == IN_STEM, done.stderr
     assert {line["rank"] for line in logs.alert_lines(Path("logs"))} == {1}
 

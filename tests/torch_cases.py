@@ -1,12 +1,22 @@
 """Small models, and faults to plant in them."""
 
 import copy
+import sys
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import gradwatch
+
+TORCHRUN = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=127.0.0.1",
+    "--nproc-per-node=2",
+]
 
 
 class Faulty(torch.autograd.Function):

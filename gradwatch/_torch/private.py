@@ -304,10 +304,6 @@ def step_hook_tables(optimizer: torch.optim.Optimizer) -> tuple[Any, Any]:
     return optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
 
 
-def unscales_in_step(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
-
-
 def default_store(prefix: str) -> Any:
     c10d: Any = torch.distributed.distributed_c10d
     return c10d.PrefixStore(prefix, c10d._get_default_store())

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import logs
 import pytest
+from torch_cases import TORCHRUN
 
 HERE = Path(__file__).parent
 
@@ -19,21 +20,13 @@ def in_stem(step, kind, rank=1):
 @pytest.fixture(scope="module")
 def directory(tmp_path_factory):
     directory = tmp_path_factory.mktemp("ranks")
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
     environment = {
         **os.environ,
         "PYTHONPATH": str(HERE.parents[1]),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
     done = subprocess.run(
-        [*launch, HERE / "ranks.py", directory],
+        [*TORCHRUN, HERE / "ranks.py", directory],
         cwd=directory,
         env=environment,
         timeout=280,
