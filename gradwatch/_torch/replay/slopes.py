@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradwatch._core.errors import NotCheckable
+from gradwatch._core.errors import NotCheckable, attempt
 from gradwatch._numerics.differences import PATH
 from gradwatch._numerics.gap import Gap, ratio
 from gradwatch._numerics.tolerances import BLIND_NOISE, STEADY, half_steps, kernel_floor
@@ -26,6 +26,7 @@ Forward = Callable[[Sequence[Tensor]], Sequence[Tensor | None]]
 
 SCREENING_DIRECTIONS = 3
 MEASURING_DIRECTIONS = 8
+POOLED_DIRECTIONS = 8  # summed into one measurement, where a single one is mostly rounding
 MOST_GROUPS = 6  # a compiled graph has hundreds of inputs, so they are tested in groups, and split on a disagreement
 MOST_SPLITS = 6
 MOST_SECONDS = 60  # well under the time for which other ranks wait
@@ -70,6 +71,7 @@ class Slopes:
 
     def _judge(self, claim: Claim, group: list[int]) -> Verdict:
         floor, best = kernel_floor(self._unit), Verdict("", PATH, Gap(0.0, 0.0, 0.0), math.inf, math.inf)
+        best_aligned_step = None
         # A scalar loss hardly moves along a random direction, so the second kind follows the claimed gradient.
         for aligned in (False, True):
             for step in half_steps(self._unit):
@@ -84,16 +86,24 @@ class Slopes:
                 if verdict.kind and self._compare(claim, group, step, aligned).kind:
                     return verdict
                 if not verdict.kind and verdict.noise < best.noise:
-                    best = verdict
+                    best, best_aligned_step = verdict, step if aligned else None
                 if best.gap.error <= floor and best.noise <= floor:
                     return best
+        if best_aligned_step and abs(best.gap.scale - 1) > floor:
+            return attempt(lambda: self._pooled_fault(claim, group, best_aligned_step)) or best
         return best
 
-    def _compare(self, claim: Claim, group: list[int], step: float, aligned: bool) -> Verdict:
+    def _pooled_fault(self, claim: Claim, group: list[int], step: float) -> Verdict | None:
+        """A 16-bit loss has too few digits for one slope, but its rounding averages out over many."""
+        verdict = self._compare(claim, group, step, True, POOLED_DIRECTIONS)
+        return verdict if verdict.kind and self._compare(claim, group, step, True, POOLED_DIRECTIONS).kind else None
+
+    def _compare(self, claim: Claim, group: list[int], step: float, aligned: bool, pool: int = 1) -> Verdict:
         """A fault is the same at half the step, where curvature, kinks and rounding are not."""
-        seeds, floor = self._take(MEASURING_DIRECTIONS), kernel_floor(self._unit)
-        claimed, measured, rounding = self._measure(claim, group, step, aligned, seeds)
-        claimed_half, measured_half, _ = self._measure(claim, group, step / 2, aligned, seeds)
+        seeds, floor = self._take(MEASURING_DIRECTIONS * pool), kernel_floor(self._unit)
+        measure = self._measure if pool == 1 else self._measure_pooled
+        claimed, measured, rounding = measure(claim, group, step, aligned, seeds)
+        claimed_half, measured_half, _ = measure(claim, group, step / 2, aligned, seeds)
         gap = Gap.between(claimed, measured)
         drift = float(np.linalg.norm((claimed - measured) - 2 * (claimed_half - measured_half)))
         if not math.isfinite(gap.distance + drift):
@@ -112,6 +122,19 @@ class Slopes:
 
     def _take(self, number: int) -> list[int]:
         return [next(self._seeds) for _ in range(number)]
+
+    def _measure_pooled(
+        self, claim: Claim, group: list[int], step: float, aligned: bool, seeds: list[int]
+    ) -> tuple[np.ndarray, np.ndarray, float]:
+        """The steps differ, or a loss over many elements would round alike in every direction."""
+        steps = step * np.linspace(0.5, 1.5, len(seeds))
+        parts = [self._measure(claim, group, float(s), aligned, [seed]) for s, seed in zip(steps, seeds, strict=True)]
+        claimed, measured, roundings = (np.ravel(each) for each in zip(*parts, strict=True))
+        rounding = float(np.linalg.norm(roundings))
+        # Where a slope spans only a few of the output's units, a bias of about this share stays in the mean.
+        bias = 2 * ratio(rounding, float(np.linalg.norm(claimed))) ** 2
+        claimed, measured = (each.reshape(-1, MEASURING_DIRECTIONS).sum(0) for each in (claimed, measured))
+        return claimed, measured, max(rounding, bias * float(np.linalg.norm(claimed)))
 
     def _measure(
         self, claim: Claim, group: list[int], step: float, aligned: bool, seeds: list[int]

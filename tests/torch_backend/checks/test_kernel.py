@@ -80,6 +80,29 @@ def test_a_smooth_forward_leaves_no_excuse(name, opaque, precision):
     assert check(function(*WRONG[name], opaque), precision).alerts
 
 
+LOSSES = {
+    "squares": lambda x: x.square().mean() + 3,
+    "kinks": lambda x: (x - 0.5).abs().mean(),
+    "maxima": lambda x: x.amax(1).mean(),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_16_bit_loss_whose_slope_spans_few_digits(name):
+    def kernel(factor):
+        loss = LOSSES[name]
+        return function(lambda x: loss(x.float()).bfloat16(), lambda g, x: factor * g * slope(loss, x.float()), True)
+
+    def slope(loss, x):
+        with torch.enable_grad():
+            return torch.autograd.grad(loss(x.requires_grad_()), x)[0]
+
+    x = torch.randn(8, 32, generator=torch.Generator().manual_seed(0)).bfloat16().requires_grad_()
+    assert_gradients(kernel(1), x)
+    with pytest.raises(AssertionError, match="not the derivative of its forward"):
+        assert_gradients(kernel(1.12), x)
+
+
 def test_a_root_found_by_bisection_has_the_derivative_of_the_root():
     def cube_root(x):
         low, high = torch.zeros_like(x), torch.full_like(x, 4.0)
