@@ -2,8 +2,8 @@
 
 usage: python benchmarks/fine_tuning.py [--device cuda] [--checks N] [--only NAME]
 
-The clock is outside gradwatch. A checked step and the one after it cost what they take beyond the median of the
-unchecked steps around them, so cold caches count. An unchecked step costs the time in the optimizer's hooks.
+The clock is outside gradwatch. A checked step and the one after it cost what they take beyond the mean of the
+ordinary steps around them, so cold caches count. An ordinary step costs the time in the optimizer's hooks.
 """
 
 import argparse
@@ -26,19 +26,23 @@ def measure(name, device, checks):
         while count <= checks or any(checked for *_, checked in steps[-4:]):
             seconds, before, count = loop.step(watch), count, watch.state_dict()["checked_steps"]
             steps.append((seconds, loop.seconds_in_hooks, count > before))
-        own = watch.state_dict()["seconds"]
-    marks = [index for index, (*_, checked) in enumerate(steps) if checked]
-    costs = []
-    for index, (seconds, hooks, _) in enumerate(steps):
-        around = [each[0] - each[1] for each in steps[max(index - 6, 0) : index + 7] if not each[2]]
-        costs.append(seconds - statistics.median(around) if {index, index - 1} & set(marks) else hooks)
-    training = sum(each[0] for each in steps) - sum(costs)
-    print(
-        f"{name}: {len(steps)} steps of {training / len(steps):.2f} s, {len(marks)} checked, {len(watch.alerts)} alerts"
-    )
-    print(f"  outside clock: {sum(costs) / training:.2%}; gradwatch's own: {own['own'] / own['training']:.2%}")
-    print(f"  the first check took {costs[0]:.1f} s, and the others {statistics.median(costs[i] for i in marks):.2f} s")
-    print(f"  coverage at the end: {watch.state_dict()['coverage_sum'] / watch.state_dict()['checks']:.0%}", flush=True)
+        state = watch.state_dict()
+    own, coverage = state["seconds"], state["coverage_sum"] / state["checks"]
+    totals, hooks, checked = zip(*steps, strict=True)
+    marks = [index for index in range(len(steps)) if checked[index]]
+    disturbed = {*marks, *(index + 1 for index in marks)}
+    costs, variance = list(hooks), 0.0
+    for index in disturbed:
+        around = [totals[i] - hooks[i] for i in range(len(steps)) if abs(i - index) <= 6 and i not in disturbed]
+        costs[index] = totals[index] - statistics.mean(around)
+        variance += statistics.variance(around) * (1 + 1 / len(around))
+    training = sum(totals) - sum(costs)
+    pace, later = training / len(steps), statistics.median(costs[index] for index in marks[1:])
+    print(f"{name}: {len(steps)} steps of {pace:.2f} s, {len(marks)} checked, {len(watch.alerts)} alerts")
+    print(f"  outside clock: {sum(costs) / training:.2%}, standard error {variance**0.5 / training:.2%}")
+    print(f"  gradwatch's own: {own['own'] / own['training']:.2%}")
+    print(f"  the first check added {costs[0]:.1f} s, and the median later one {later:.2f} s")
+    print(f"  coverage at the end: {coverage:.0%}", flush=True)
 
 
 if __name__ == "__main__":
