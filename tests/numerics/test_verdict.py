@@ -240,3 +240,22 @@ def test_remembered_noise_around_zero_is_judged_by_its_share_of_all_gradients(gr
     explained.remember(first, total=100 * first.gap.distance)
     later = replace(first, gap=Gap(1.0, 1e-9, growth))
     assert (explained.recall(later, total=100) is None) == paid
+
+
+def test_a_nan_is_a_fault_without_a_reroll():
+    verdict, trial = verdict_on(fault=times(np.nan))
+    assert (verdict.kind, verdict.persistent, trial.rolls) == ("nonfinite", True, [])
+
+
+def test_a_16_bit_fault_is_named_as_float32_shows_it():
+    verdict, _ = verdict_on(fault=times(1.09), noise=0.3, unit=BFLOAT16_UNIT, in_float32={"fault": times(1.09)})
+    assert (verdict.gap.kind, verdict.kind) == ("diverged", "scale")
+
+
+@pytest.mark.parametrize(("noise", "excess"), [(0.0, 200), (0.1, 2 / 0.3)])
+def test_a_fault_is_plotted_against_the_floor_or_its_noise(noise, excess):
+    assert verdict_on(fault=np.negative)[0].as_fault(noise).excess == pytest.approx(excess, 0.01)
+
+
+def test_garbage_that_strikes_once_is_transient():
+    assert verdict_on(one_off=1e20)[0].persistent is False
