@@ -137,6 +137,8 @@ class Node:
     """Where the draws are not known: the generators that moved meanwhile, as they were before."""
     saved_through: str | None = None
     """The hook that packed what it saved for backward."""
+    edited: bool = False
+    """One of its tensors was overwritten behind autograd's back before the backward pass."""
     body: Body | None = None
     kernel: Kernel | None = None
     region: Region | None = None
@@ -194,8 +196,6 @@ class Call:
     draws: list[Tensor] | None = None
     body: Body | None = None
     whole: bool = True
-    edited: bool = False
-    """One of its tensors was overwritten behind autograd's back before the backward pass."""
     hooked: bool = False
     """A hook on its autograd node may have changed `outgoing`."""
     addresses: tuple[int, ...] = ()

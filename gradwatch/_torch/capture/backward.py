@@ -258,7 +258,7 @@ class LivePass:
                     outgoing = live.outgoing if comparable else None
                     call = Call(node, values_of(node.inputs), values_of(node.outputs), live.incoming, outgoing, wanted)
                     call.draws, call.body, call.hooked = node.draws, node.body, live.hooked
-                    call.edited, call.addresses = any(s.edited for s in snapshots), tuple(s.address for s in snapshots)
+                    call.addresses = tuple(each.address for each in snapshots)
                     recording.calls.append(call)
         return recording
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradwatch._torch import devices, operators, private
 from gradwatch._torch.capture.edges import AutogradEdges, BodyEdges, Edges
+from gradwatch._torch.capture.edits import Edits
 from gradwatch._torch.capture.snapshots import Snapshots
 from gradwatch._torch.model import Model, Site, current_site
 from gradwatch._torch.operators import Operator
@@ -38,6 +39,7 @@ class Nodes:
         self.complete = complete
         """Whether every node keeps its values, or only the sampler's choice."""
         self.snapshots = Snapshots(lasting=complete)
+        self.edits = Edits()
         self.autograd = AutogradEdges(model, self.view_of)
         self.body: list[Node] | None = None
         """While a Function's forward pass is recorded, its nodes."""
@@ -113,6 +115,7 @@ class Nodes:
             node.items = _items(node, started.inputs)
         if node.inputs is not None:
             node.outputs = [self.snapshots.take(output, node.kernel is not None) for output in outputs]
+            self.edits.follow(node, tensors)
             self.hand_to_sampler(node)
         return True
 

@@ -155,7 +155,9 @@ class Recorder(Listener):
             node = nodes.new(Kind.OPERATOR, operator)
             started = nodes.start(node, function, (args, kwargs), tensors, next(iter(written), None))
         if written:
-            nodes.snapshots.before_write(written, announced=written[0].requires_grad or self._kernel is not None)
+            nodes.snapshots.before_write(written)
+            if not (written[0].requires_grad or self._kernel):
+                nodes.edits.note_writes(written)
             self.casts.note_writes(written)
         elif operator.communicates or (operator.exposes_memory and operator.name in ("data_ptr", "numpy", "array")):
             nodes.snapshots.before_write(tensors)

@@ -19,14 +19,13 @@ class OverBudget(Exception):
 
 
 class Snapshot:
-    __slots__ = ("__weakref__", "address", "edited", "tensor", "version")
+    __slots__ = ("__weakref__", "address", "tensor", "version")
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = Tensor.detach(tensor)
         self.address = address(self.tensor)
         self.version: int | None = private.version(self.tensor)
         """None once it has a copy of its own."""
-        self.edited = False
 
     @property
     def is_intact(self) -> bool:
@@ -73,14 +72,13 @@ class Snapshots:
         self._sharing.setdefault(snapshot.address, []).append(weakref.ref(snapshot))
         return snapshot
 
-    def before_write(self, tensors: Iterable[Tensor], announced: bool = True) -> None:
-        """A write that is not `announced` to autograd, as through `.data`, can change what its backward pass reads."""
+    def before_write(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             copies: dict[object, Tensor] = {}
             for reference in self._sharing.pop(address(tensor), ()):
                 if (snapshot := reference()) is None or snapshot.version is None or not snapshot.is_intact:
                     continue
-                shared, snapshot.edited = snapshot.tensor, not announced
+                shared = snapshot.tensor
                 place = shared.storage_offset(), shared.shape, shared.stride(), shared.dtype
                 if place not in copies:
                     self.charge(snapshot, shared)

@@ -103,7 +103,7 @@ def _why_a_repeat_differs(call: Call, recording: Recording | None) -> Cause | No
         victim = f"{node.operator.name} ({shorten(node.site.location or '')})"
         details = [f"it overwrites an input that {victim} has saved for its own backward pass. Give it a copy."]
         return cause_at(writer.node, details + definition_lines(writer.node))
-    if call.edited:
+    if node.edited:
         return cause_at(node, ["a tensor that it saved was changed through .data before backward"], deliberate=True)
     return None
 

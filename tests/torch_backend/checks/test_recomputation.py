@@ -96,3 +96,24 @@ def test_another_autocast_is_a_precision_loss():
     model, loss_fn, batch = around(Recomputed(Recompute.apply, nn.Tanh()))
     report = gradwatch.check(model, autocast(loss_fn), batch)
     assert not report.alerts and [notice.code for notice in report.notices] == ["precision_loss"]
+
+
+def test_a_block_without_parameters_that_recomputes_other_masks():
+    alerts = gradwatch.check(*around(lambda x: MAKES["reentrant"](nn.Dropout(), x))).alerts
+    assert any("recomputing the block" in alert.message for alert in alerts)
+
+
+class Constant(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, held, x):
+        return held[0](x)
+
+
+@pytest.mark.parametrize(
+    ("make", "is_cut_off"), [(MAKES["reentrant"], True), (lambda block, x: Constant.apply([block], x), False)]
+)
+def test_a_checkpoint_whose_input_takes_no_gradient_is_told_from_a_function_that_wants_none(make, is_cut_off):
+    model, loss_fn, batch = around(Recomputed(make, nn.Tanh()))
+    model[0].requires_grad_(False)
+    alerts = gradwatch.check(model, loss_fn, batch).alerts
+    assert any("use_reentrant=False" in alert.message for alert in alerts) == is_cut_off == bool(alerts)

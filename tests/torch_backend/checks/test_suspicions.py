@@ -32,6 +32,23 @@ def test_frozen_layers_unrouted_experts_sparse_rows_and_a_zero_start_are_healthy
     assert not run(around(nn.Linear(16, 16).requires_grad_(False), experts, Lookup(sparse=True), zero)).notices
 
 
+class Unmerging(nn.Linear):
+    """Takes an adapter out of its weight again after the forward pass, as PEFT does for attention."""
+
+    def forward(self, x):
+        y = super().forward(x)
+        self.weight.data -= 0.1
+        return y
+
+
+@pytest.mark.parametrize("scope", ["step", "operators"])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_saved_weight_that_is_edited_through_data_is_not_blamed_on_the_hardware(scope, frozen):
+    case = around(Unmerging(16, 16).requires_grad_(not frozen))
+    (notice,) = run(case, steps=2, scope=scope, every_n_steps=1).notices
+    assert notice.code == "altered_gradient" and "changed through .data" in notice
+
+
 def test_a_layer_that_no_optimizer_holds():
     case = around(nn.Tanh())
     (notice,) = run(case, 8, optim.SGD(case[0][0].parameters(), 0.01)).notices
