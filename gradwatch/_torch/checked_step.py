@@ -51,6 +51,10 @@ class StepChecks:
     def pending(self) -> bool:
         return bool(self._afterwards) or any(check.pending for check in self._checker.background)
 
+    @property
+    def next_seconds(self) -> float:
+        return self._checker.next_seconds
+
     def begin(self, step: int, parameters: Mapping[int, Mapping[str, Tensor]], just_updated: Sequence[int]) -> None:
         with unheard():
             self._windows = {key: self._window(own) for key, own in parameters.items()}

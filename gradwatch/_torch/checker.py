@@ -45,17 +45,19 @@ class Checker:
         self.passes = 0
         self.backward_seconds = 0.0
         """How long the live pass has taken that is about to be handed over."""
+        self.next_seconds = 0.0
+        """The expected time of the next check, if this one was sampled and that will take the whole step."""
         self.trained: dict[str, None] = {}
         self._result, self._step, self._seconds, self._spent = Result(), 0, 0.0, 0.0
-        self._out_of_memory = self._too_slow = False
+        self._out_of_memory = self._too_slow = self._must_sample = False
         self._lasting_gaps: dict[str, str] = {}
 
     def begin(self, step: int, thorough: bool) -> Recorder:
         parameters = self._model.parameters()
-        is_sharded = not all(map(is_ordinary, parameters.values()))
         if self._options.scope == "auto":
-            self.samples = is_sharded or self._out_of_memory or self._too_slow
-            self.samples |= not self._fits(OPERATORS_PER_TENSOR * len(parameters) * SECONDS_PER_OPERATOR)
+            self._must_sample = self._out_of_memory or not all(map(is_ordinary, parameters.values()))
+            self._must_sample |= not self._fits(OPERATORS_PER_TENSOR * len(parameters) * SECONDS_PER_OPERATOR)
+            self.samples = self._must_sample or self._too_slow
         names = dict.fromkeys(name for name in self._options.select(parameters) if parameters[name].requires_grad)
         self.request = Request(self._options, names, thorough)
         self._step, self.passes, self._spent, self.trained = step, 0, 0.0, {}
@@ -128,6 +130,7 @@ class Checker:
                 self._too_slow |= not self._fits(self._spent)
             else:
                 self._too_slow = not self._fits(seconds)
+                self.next_seconds = 0.0 if self._too_slow or self._must_sample or recording.complete else seconds
             if self._too_slow and recording.complete:
                 self.samples = True
                 return self.rotation.sample(recording)

@@ -272,7 +272,7 @@ class TorchWatch(Watch):
             with monitor.guard("concluding a check", "check"):
                 outcomes += self._conclude(step, result, is_checked)
         if is_checked:
-            monitor.schedule.checked(step)
+            monitor.schedule.checked(step, checks.next_seconds)
         if self._ranks:
             with monitor.guard("hearing from the other ranks", "check" if is_checked else "sentinel"):
                 forecast = monitor.schedule.forecast(step) if is_checked else 0

@@ -37,7 +37,7 @@ def test_the_budget_is_used_and_kept(budget, sentinel, agree):
     run = Run(budget=budget, sentinel=sentinel)
     run.steps(range(20_000), agree=agree)
     beyond_start_up = (run.schedule.own_seconds - STARTUP_SECONDS) / run.schedule.training_seconds
-    assert 0.8 * budget < beyond_start_up <= budget
+    assert 0.65 * budget < beyond_start_up <= budget
 
 
 def test_early_checks_thin_out():
@@ -51,6 +51,14 @@ def test_a_costly_sentinel_does_not_starve_the_checks():
 def test_a_new_shape_is_checked_sooner():
     assert 300 not in Run().steps(range(400))
     assert 300 in Run().steps(range(400), shapes=lambda step: step == 300)
+
+
+def test_a_check_that_will_be_larger_waits_until_the_budget_has_earned_it():
+    run = Run(check=1.0)
+    run.steps([0])
+    run.schedule.checked(0, next_cost=6.0)
+    first = run.steps(range(1, 2000))[0]
+    assert first * 0.01 >= 1.0 + 6.0 - STARTUP_SECONDS
 
 
 def test_a_check_stays_due_until_it_is_made():
