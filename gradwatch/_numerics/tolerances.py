@@ -16,6 +16,8 @@ TRANSIENT = 10  # a one-off fault's error over that of the re-rolls
 CERTAIN = 10  # a float64 finite difference's disagreement over its own error estimate
 GARBAGE = 1e6  # an error over the norm of all gradients
 MOST_ROLLS = 12  # pure noise in a single number passes STEADY once in two million at this count
+OPERATOR_ERROR = 64 * FLOAT32_UNIT  # logsumexp's steady error at logits of 100; it shows where gradients cancel
+SATURATED = 0.03  # a kernel's gradient over that at half its inputs; a memorised loss has under 0.01
 UNDERFLOW = 1e-30  # float32 starts to lose digits here, so float64 proves nothing
 
 

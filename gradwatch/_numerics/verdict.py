@@ -53,7 +53,7 @@ class Trial(Protocol):
         """For a 16-bit trial, the same one in float32."""
 
     def blurred(self) -> Gradients | None:
-        """The reference, with the outputs of saturating functions (softmax, tanh) off by one rounding unit."""
+        """The reference, with the steady errors that rounding may leave, as in a saturated softmax or tanh."""
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ from gradwatch._torch.replay.trial import named
 from gradwatch._torch.tensors import is_finite
 
 _COMMUNICATES = "it computes while it communicates with other ranks, so it cannot be run again."
-_TOO_ROUGH = "its forward pass is too rough or too random for finite differences. In float32 it may not be."
+_TOO_ROUGH = "its forward pass is too rough, random or saturated for finite differences at this precision."
 
 
 class KernelCheck:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from gradwatch._core.errors import attempt
 from gradwatch._numerics.differences import PATH
-from gradwatch._numerics.gap import Gap
-from gradwatch._numerics.tolerances import STEADY, kernel_floor
+from gradwatch._numerics.gap import Gap, ratio
+from gradwatch._numerics.tolerances import SATURATED, STEADY, kernel_floor
 from gradwatch._numerics.verdict import Explained, Verdict, confirm, is_suspect, screen
 from gradwatch._torch.localize.intent import Line
 from gradwatch._torch.recording import Gradients
@@ -19,7 +19,7 @@ from gradwatch._torch.replay.paths import FLOAT64
 from gradwatch._torch.replay.slopes import Claim, Slopes, typical_size
 from gradwatch._torch.replay.step import strays
 from gradwatch._torch.replay.trial import ReplayTrial, named
-from gradwatch._torch.tensors import flatten, is_finite, uniform
+from gradwatch._torch.tensors import flatten, is_finite, laid_out_as, uniform
 
 DIRT = 1234.5  # for uninitialised memory: exact in no sum by chance, and finite in float16
 
@@ -82,9 +82,26 @@ def _by_slopes(program: KernelProgram, live: Gradients, inputs: Sequence[int]) -
         again = program.run(call.inputs, call.incoming)
         if strays(call, again.outputs):  # it has state or draws of its own, so its slopes mean nothing
             return [replace(v, kind=None).as_rounding(noise=math.inf) if v.kind else v for v in verdicts]
+        if attempt(lambda: _is_saturated(program, live, [each for each in verdicts if each.kind])):
+            return [replace(v, kind=None).as_rounding(True, v.gap.error) if v.kind else v for v in verdicts]
         repeats = {str(i): _gap(live.get(i), again.gradients.get(i)).error < kernel_floor(program.unit) for i in faulty}
         return [replace(each, persistent=repeats[each.parameter]) if each.kind else each for each in verdicts]
     return verdicts
+
+
+def _is_saturated(program: KernelProgram, live: Gradients, faults: Sequence[Verdict]) -> bool:
+    """On a memorised batch a loss's slopes are steadily off. At half the inputs they are far larger, and right."""
+    call, inputs = program.call, [int(fault.parameter) for fault in faults]
+    halved = [laid_out_as(each, each / 2) if i in call.wanted else each for i, each in enumerate(call.inputs)]
+    claim = Claim(call.incoming, program.run(halved, call.incoming).gradients)
+    for index, fault in zip(inputs, faults, strict=True):
+        sizes = _gap(live.get(index), claim.gradients.get(index))
+        measured = sizes.norm * ratio(fault.gap.reference_norm, fault.gap.norm)
+        if not (sizes.norm and max(sizes.norm, measured) < SATURATED * sizes.reference_norm):
+            return False
+    return not any(
+        each.kind or each.blind for each in Slopes(program.forward, halved, program.unit).judge(claim, inputs)
+    )
 
 
 def _against_body(program: KernelProgram, live: Gradients, right: Gradients, verdicts: list[Verdict]) -> KernelVerdicts:

@@ -1,7 +1,7 @@
 """Runs one recorded operator, or a body of them, on a path."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -9,15 +9,13 @@ import torch
 from torch import Tensor
 
 from gradwatch._core.errors import NotCheckable, foreign
-from gradwatch._torch import devices, operators, private
+from gradwatch._torch import devices, operators
 from gradwatch._torch.capture.draws import ReuseDraws
 from gradwatch._torch.recording import Body, Call, Edge, Gradients, Kind, Node, values_of
+from gradwatch._torch.replay.blur import blurring
 from gradwatch._torch.replay.formulas import FORMULAS, with_defaults
 from gradwatch._torch.replay.paths import CPU, Path
 from gradwatch._torch.tensors import map_leaves, tensors_in, uniform
-
-# Their backward passes subtract nearly equal numbers once the output saturates. That is rounding, though steady.
-_SATURATING = frozenset({"tanh", "tanh_", "sigmoid", "sigmoid_", "_softmax", "_safe_softmax"})
 
 
 def path_for(node: Node, path: Path) -> Path:
@@ -145,23 +143,3 @@ def fitted(gradient: Tensor, output: Tensor) -> Tensor:
     if gradient.is_cpu:  # float64 is narrowed and widened on the host, since MPS has none
         return gradient.to(output.dtype).to(output.device)
     return gradient.to(output.device).to(output.dtype)
-
-
-def blurring(path: Path) -> AbstractContextManager[object]:
-    return _Blur(path.blur) if path.blur and not private.in_dispatch_mode(_Blur) else nullcontext()
-
-
-class _Blur(private.TorchDispatchMode):
-    def __init__(self, amount: float) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._amount = amount
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
-        result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
-        if name in _SATURATING:
-            result.mul_(1 - self._amount)
-        elif name == "_log_softmax":
-            result.sub_(self._amount)
-        elif name == "gelu_backward":
-            result.add_(args[0], alpha=self._amount)
-        return result

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradwatch._core.errors import NotCheckable, attempt
-from gradwatch._numerics.tolerances import FLOAT32_UNIT, forward_floor
+from gradwatch._numerics.tolerances import FLOAT32_UNIT, OPERATOR_ERROR, forward_floor
 from gradwatch._torch import devices
 from gradwatch._torch.recording import Call, Edge, Gradients, Kind, Node, Recording, add_to
 from gradwatch._torch.replay.evaluate import evaluate, prepared
@@ -58,7 +58,7 @@ class StepProgram:
         for (node, index), gradient in recording.roots.items():
             add_to(flowing.setdefault(node, {}), self._restart({index: gradient}, path, roll))
             add_to(live_sums, {(node, index): gradient} if index in node.hooks else {})
-        for node in reversed(self.nodes):
+        for position, node in enumerate(reversed(self.nodes), 1):
             live, arrived = recording.live[node], flowing.pop(node, {})
             for index in {*arrived, *live.incoming}:
                 edge, theirs = (node, index), live.incoming.get(index)
@@ -72,6 +72,8 @@ class StepProgram:
             is_computed = sent is not None or node in self._corrected
             if sent is None:
                 sent = self._restart(self._corrected.get(node, live.outgoing), path, roll)
+            if path.blur:
+                sent = {index: Roll(position, OPERATOR_ERROR).moved(each) for index, each in sent.items()}
             for index, source in enumerate(node.sources):
                 if source is None:
                     continue

@@ -1,0 +1,68 @@
+"""A batch that the model knows by heart. Its tiny gradient is steadily off in float32, through no kernel's fault."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from handwritten import function
+from torch import nn
+
+import gradwatch
+
+TARGETS = torch.arange(4)
+scopes = pytest.mark.parametrize("scope", ["step", "operators"])
+
+
+def cross_entropy(logits):
+    return F.cross_entropy(logits, TARGETS)
+
+
+def fused(factor, opaque=False):
+    def backward(gradient, logits):
+        return factor * gradient * (logits.softmax(-1) - F.one_hot(TARGETS, logits.shape[1])) / len(TARGETS)
+
+    return function(cross_entropy, backward, opaque)
+
+
+LOSSES = {
+    "cross-entropy": cross_entropy,
+    "classes first": lambda z: F.nll_loss(z.T.contiguous().log_softmax(0).T, TARGETS),
+    "softmax": lambda z: -z.softmax(-1).diagonal().log().mean(),
+    "logsumexp": lambda z: (z.logsumexp(-1) - z.diagonal()).mean(),
+    "softplus": lambda z: (F.softplus(z.diagonal()) - z.diagonal()).mean(),
+    "kernel": fused(1),
+    "opaque kernel": fused(1, opaque=True),
+}
+
+
+def check(loss, classes, margin, scope):
+    model = nn.Linear(4, classes, bias=False)
+    model.weight.data.normal_(0, 0.1).fill_diagonal_(margin)
+    return gradwatch.check(model, lambda m, b: loss(m(b)), torch.eye(4), scope=scope)
+
+
+@scopes
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_right_loss_is_not_blamed(loss, scope):
+    for classes, margin in itertools.product((100, 3000), (16, 17)):
+        report = check(LOSSES[loss], classes, margin, scope)
+        assert report.comparisons and not report.alerts, f"{classes} classes, margin {margin}: {report}"
+        assert {each.code for each in report.notices} <= {"precision_loss"}
+
+
+@scopes
+@pytest.mark.parametrize("factor", [1.1, -1])
+def test_a_wrong_kernel_still_is(factor, scope):
+    assert check(fused(factor, opaque=True), 1000, 15, scope).alerts
+
+
+def test_a_kernel_that_is_wrong_only_where_it_saturates_is_blamed():
+    def backward(gradient, x):
+        return gradient * torch.where(x > 8, -0.01, -(-x).exp())
+
+    model = nn.Linear(4, 8)
+    model.bias.data += 10
+    kernel = function(lambda x: (-x).exp(), backward, opaque=True)
+    report = gradwatch.check(model, lambda m, b: kernel(m(b)).sum(), torch.eye(4))
+    assert report.alerts, str(report)
