@@ -58,7 +58,8 @@ _NAMES = {
     Trait.CUDNN_SWITCH: _CUDNN,
     Trait.VENDOR_KERNEL: f"""{_CUDNN} FullyConnected Activation LeakyReLU LRN LayerNorm softmax log_softmax
         SoftmaxOutput SoftmaxActivation Concat elemwise_add add_n transpose slice RNN _contrib_BatchNormWithReLU""",
-    Trait.SATURATES: "tanh sigmoid softmax softmin log_softmax softmax_cross_entropy _npi_tanh _npx_sigmoid",
+    Trait.SATURATES: """tanh sigmoid softmax softmin log_softmax softmax_cross_entropy SoftmaxOutput _npi_tanh
+        _npx_sigmoid""",
     Trait.STATISTICS: _BATCH_NORMS,
     Trait.INDEXED: """take batch_take pick gather_nd SequenceMask SequenceLast SequenceReverse CTCLoss
         softmax_cross_entropy""",

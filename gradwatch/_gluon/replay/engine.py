@@ -14,6 +14,7 @@ from gradwatch._gluon.capture import graphs
 from gradwatch._gluon.capture.private import Array
 from gradwatch._gluon.capture.recording import Call, Recording, Value, by_name
 from gradwatch._gluon.replay import kernels
+from gradwatch._gluon.replay.blur import operator_error, saturation_error
 from gradwatch._gluon.replay.kernel_slopes import Intent, KernelTest, compare_with_slopes
 from gradwatch._gluon.replay.kernels import FLOAT64, TRAINING, Kernels, Settings
 from gradwatch._gluon.replay.user_code import UserKernels
@@ -229,7 +230,7 @@ class Replay:
 
         for head, seed in self.seeds(values):
             add(head, seed)
-        for call in reversed(self.recording.calls):
+        for number, call in enumerate(reversed(self.recording.calls)):
             incoming = {position: sums.pop(value) for position, value in enumerate(call.outputs) if value in sums}
             if incoming and (wanted := self.wanted(call)) and not call.held:
                 inputs, settings = [values[value] for value in call.inputs], settings_of(call)
@@ -238,11 +239,13 @@ class Replay:
                 outputs, gradients = self.kernels.backward(call, inputs, incoming, wanted, settings)
                 if call in self.kernels.without_float64:
                     self._test(call, incoming, wanted)
-                yield (step := OperatorBackward(call, inputs, outputs, incoming, gradients))
+                yield OperatorBackward(call, inputs, outputs, incoming, gradients)
                 for position, gradient in gradients.items():
                     add(call.inputs[position], gradient)
+                    if settings.blur:
+                        add(call.inputs[position], operator_error(gradient, number))
                 if settings.blur and 0 in gradients and operators.saturates(call.operator, call.attributes):
-                    add(call.inputs[0], _saturation_error(step) * settings.blur)
+                    add(call.inputs[0], saturation_error(call, inputs[0], outputs[0], incoming[0], settings.blur))
 
     def wanted(self, call: Call) -> list[int]:
         """The positions of the inputs whose gradient reaches a parameter."""
@@ -262,15 +265,6 @@ class Replay:
         before = self.recording.before
         held = by_name({leaf: before[leaf] for leaf in self.recording.leaves if leaf.grad_req == "add"})
         return {name: part + held[name] if name in held else part for name, part in contributions.items()}
-
-
-def _saturation_error(step: OperatorBackward) -> Array:
-    """How far one rounding unit in the output moves the input's gradient, over that unit."""
-    output, operator = step.outputs[0], step.call.operator
-    incoming, logits = (kernels.conform(array, output) for array in (step.incoming[0], step.inputs[0]))
-    if operator in ("log_softmax", "softmax_cross_entropy"):  # they round at the size of the logits
-        return arrays.apply("broadcast_mul", 1 + arrays.apply("abs", logits), incoming)
-    return arrays.apply("elemwise_mul", incoming, output)
 
 
 def agree(one: Array, other: Array) -> bool:

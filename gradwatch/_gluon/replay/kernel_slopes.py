@@ -18,7 +18,7 @@ from gradwatch._gluon.capture.recording import Call
 from gradwatch._gluon.operators import Trait
 from gradwatch._gluon.replay.kernels import TRAINING, Kernels
 from gradwatch._numerics.gap import Gap, Vector, norm, ratio
-from gradwatch._numerics.tolerances import FLOAT32_UNIT, STEADY, half_steps, kernel_floor
+from gradwatch._numerics.tolerances import FLOAT32_UNIT, SATURATED, STEADY, half_steps, kernel_floor
 
 DIRECTIONS = 8
 SIZE_OF_ZEROS = 0.01  # the size given to an array that is still all zeros
@@ -81,7 +81,12 @@ def compare_with_slopes(
     ends_net: bool,
 ) -> KernelTest:
     with np.errstate(all="ignore"):
-        return _Test(kernels, call, inputs, incoming, wanted).run(ends_net)
+        test = _Test(kernels, call, inputs, incoming, wanted).run(ends_net)
+        if test.mismatches and test.intent not in (Intent.LOSS_LAYER, Intent.DOCUMENTED):
+            halved = [each / 2 if position in wanted else each for position, each in enumerate(inputs)]
+            if all(map(_Test(kernels, call, halved, incoming, wanted).dwarfs, test.mismatches)):
+                return KernelTest([], False)
+        return test
 
 
 class _Test:
@@ -133,6 +138,12 @@ class _Test:
             altered = [each for each in unsettled if each.gap.error > BETWEEN_JUMPS]
             return KernelTest(altered, True, Intent.JUMPS if altered else None)
         return KernelTest([], not unsettled)
+
+    def dwarfs(self, mismatch: Mismatch) -> bool:
+        """On a memorised batch a loss's slopes are steadily off. At half the inputs they are far larger, and right."""
+        gap = self._slopes(mismatch.position, half_steps(self._unit)[0])[not mismatch.in_this_step].gap
+        size = max(mismatch.gap.norm, mismatch.gap.reference_norm)
+        return gap.error <= kernel_floor(self._unit) and size < SATURATED * gap.reference_norm
 
     def _agrees(self, slopes: _Slopes, is_widest: bool) -> bool:
         gap = slopes.gap

@@ -6,15 +6,24 @@ Their backward passes subtract nearly equal numbers once the output saturates. T
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from gradwatch._numerics.tolerances import FLOAT32_UNIT
+from gradwatch._numerics.tolerances import FLOAT32_UNIT, OPERATOR_ERROR
 from gradwatch._torch import private
 from gradwatch._torch.replay.paths import Path
+from gradwatch._torch.tensors import laid_out_as, uniform
 
 
 def blurring(path: Path) -> AbstractContextManager[object]:
     return _Blur(path.blur) if path.blur and not private.in_dispatch_mode(_Blur) else nullcontext()
+
+
+def with_operator_error(gradient: Tensor, seed: int) -> Tensor:
+    """It shows where gradients cancel. Its mean is zero, so it does not pile up in a deep model."""
+    if gradient.layout != torch.strided:
+        return gradient
+    return laid_out_as(gradient, gradient + gradient * (OPERATOR_ERROR * uniform(gradient, seed)))
 
 
 class _Blur(private.TorchDispatchMode):

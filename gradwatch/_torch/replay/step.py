@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from gradwatch._core.errors import NotCheckable, attempt
-from gradwatch._numerics.tolerances import FLOAT32_UNIT, OPERATOR_ERROR, forward_floor
+from gradwatch._numerics.tolerances import FLOAT32_UNIT, forward_floor
 from gradwatch._torch import devices
 from gradwatch._torch.recording import Call, Edge, Gradients, Kind, Node, Recording, add_to
+from gradwatch._torch.replay.blur import with_operator_error
 from gradwatch._torch.replay.evaluate import evaluate, prepared
 from gradwatch._torch.replay.paths import TRAINING, Path
 from gradwatch._torch.replay.trial import Roll, backward_of
@@ -73,7 +74,7 @@ class StepProgram:
             if sent is None:
                 sent = self._restart(self._corrected.get(node, live.outgoing), path, roll)
             if path.blur:
-                sent = {index: Roll(position, OPERATOR_ERROR).moved(each) for index, each in sent.items()}
+                sent = {index: with_operator_error(each, position) for index, each in sent.items()}
             for index, source in enumerate(node.sources):
                 if source is None:
                     continue
