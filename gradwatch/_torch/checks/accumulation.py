@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradwatch._core.causes import Cause, shorten
 from gradwatch._core.checks import Finding, Request, Result
-from gradwatch._core.errors import NotCheckable
+from gradwatch._core.errors import NotCheckable, contained
 from gradwatch._core.records import Notice, Skipped
 from gradwatch._numerics.gap import Gap
 from gradwatch._numerics.tolerances import floor
@@ -68,11 +68,9 @@ class AccumulationCheck:
             detail = (
                 "one large batch gives another gradient: are micro-batch means averaged, though their counts differ?"
             )
-            result.add(
-                compare(
-                    PATH, *_parts_and_whole(window, parts), request, Cause(PATH, details=(detail,), deliberate=True)
-                )
-            )
+            cause = Cause(PATH, details=(detail,), deliberate=True)
+            with contained("the comparison with one large batch", result.notices.append):
+                result.add(compare(PATH, *_parts_and_whole(window, parts), request, cause))
         return result
 
 

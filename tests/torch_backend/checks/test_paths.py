@@ -186,6 +186,49 @@ def test_a_mean_of_unequal_means_is_an_alert_only_when_asked_for():
     assert [alert.path for alert in accumulate("mean", [2, 20, 9], paths=["accumulation"]).alerts] == ["accumulation"]
 
 
+class Noise(nn.Module):
+    def forward(self, x):
+        return x + torch.randn_like(x)
+
+
+def accumulate_through(layer, halves=False, widths=(4, 4, 4), **options):
+    model, optimizer = (model := nn.Sequential(nn.Linear(3, 4), layer)), torch.optim.SGD(model.parameters(), 0.1)
+
+    def halve(bias):
+        bias.grad /= 2
+
+    if halves:
+        model[0].bias.register_post_accumulate_grad_hook(halve)
+    with gradwatch.watch(model, optimizer, paths=["accumulation"], **options) as watch:
+        for width in widths:
+            (watch.forward(lambda m, b: m(b).exp().mean(), torch.randn(5, width, 3)) / len(widths)).backward()
+        optimizer.step()
+    return watch
+
+
+@pytest.mark.parametrize("layer", [nn.Dropout(), Noise()], ids=["joined", "not joined"])
+def test_a_total_that_is_not_the_sum_of_its_parts(layer):
+    assert not accumulate_through(layer).alerts
+    (alert,) = accumulate_through(layer, halves=True).alerts
+    assert (alert.parameter, alert.path) == ("0.bias", "accumulation")
+    assert "not the sum of its micro-batches" in alert.message
+    assert not accumulate_through(layer, halves=True, params="*weight").alerts
+
+
+@pytest.mark.parametrize(
+    ("layer", "widths", "reason"),
+    [
+        (nn.BatchNorm1d(4), (4, 4), "batch statistics"),
+        (Noise(), (4, 4), "random draws"),
+        (nn.Tanh(), (4, 6), "padded to different lengths"),
+    ],
+)
+def test_micro_batches_that_cannot_be_joined_say_why(layer, widths, reason):
+    watch = accumulate_through(layer, widths=widths)
+    assert not watch.alerts
+    assert any(reason in notice for notice in watch.notices)
+
+
 @pytest.mark.parametrize("path", ["native", "unfused", "float64"])
 def test_a_named_path_is_the_only_one_run(path):
     report = gradwatch.check(*around(left_padded_attention), paths=[path])
