@@ -39,10 +39,6 @@ class RandomStreams:
             read, write = generator.get_state, generator.set_state
         self._saved[id(generator)] = read, write, read()
 
-    @property
-    def used(self) -> bool:
-        return bool(self._saved)
-
     def moved(self) -> bool:
         """Whether anything has been drawn from the saved generators."""
         return any(_as_bytes(read()) != _as_bytes(state) for read, _, state in self._saved.values())

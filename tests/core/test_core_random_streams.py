@@ -39,7 +39,7 @@ def test_a_draw_is_taken_back_even_after_an_error(name):
     with pytest.raises(KeyError), streams.following():
         first, second = DRAWS[name](), DRAWS[name]()
         raise KeyError
-    assert streams.used and sys.getprofile() is profiler
+    assert sys.getprofile() is profiler
     assert (DRAWS[name](), DRAWS[name]()) == (first, second) and first != second
 
 
@@ -63,4 +63,4 @@ def test_a_generator_without_a_state_is_passed_over():
     streams, system = RandomStreams(), random.SystemRandom()
     with streams.following():
         (lambda: system.getrandbits(8))()
-    assert not streams.used
+        assert not streams.moved()
