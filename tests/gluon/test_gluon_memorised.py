@@ -26,6 +26,7 @@ LOSSES = {
     "softmax": lambda z: -nd.pick(z.softmax(), TARGETS).log(),
     "loss layer": lambda z: nd.SoftmaxOutput(z, TARGETS),
     "softplus": lambda z: nd.Activation(nd.pick(z, TARGETS), "softrelu") - nd.pick(z, TARGETS),
+    "ctc": lambda z: nd.CTCLoss(z.expand_dims(1), TARGETS[1:].reshape(1, 3)),
     "kernel": fused(1),
 }
 
@@ -49,3 +50,9 @@ def test_a_right_loss_is_not_blamed(loss):
 @pytest.mark.parametrize("factor", [1.5, -1])
 def test_a_wrong_kernel_still_is(factor):
     assert check(fused(factor), 100, 10).alerts
+
+
+def test_mxnets_ctc_gives_a_certain_label_a_gradient_of_one():
+    """A real fault: the true gradient is near zero."""
+    (alert,) = check(LOSSES["ctc"], 10, 23).alerts
+    assert "CTCLoss" in alert.operation

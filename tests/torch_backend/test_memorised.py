@@ -31,6 +31,7 @@ LOSSES = {
     "softmax": lambda z: -z.softmax(-1).diagonal().log().mean(),
     "logsumexp": lambda z: (z.logsumexp(-1) - z.diagonal()).mean(),
     "softplus": lambda z: (F.softplus(z.diagonal()) - z.diagonal()).mean(),
+    "ctc": lambda z: F.ctc_loss(z.log_softmax(-1)[:, None], TARGETS[None, 1:], [4], [3]),
     "kernel": fused(1),
     "opaque kernel": fused(1, opaque=True),
 }
@@ -45,7 +46,7 @@ def check(loss, classes, margin, scope):
 @scopes
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_right_loss_is_not_blamed(loss, scope):
-    for classes, margin in itertools.product((100, 3000), (16, 17)):
+    for classes, margin in [*itertools.product((100, 3000), (16, 17)), (100, 23)]:
         report = check(LOSSES[loss], classes, margin, scope)
         assert report.comparisons and not report.alerts, f"{classes} classes, margin {margin}: {report}"
         assert {each.code for each in report.notices} <= {"precision_loss"}

@@ -41,6 +41,10 @@ class _Blur(private.TorchDispatchMode):
             result.sub_(self._amount + _lost_in_sum(result.exp(), args[1]))
         elif name == "gelu_backward":
             result.add_(args[0], alpha=self._amount)
+        elif name == "_ctc_loss_backward":  # each probability minus its posterior, which is rounded once a frame
+            incoming, probabilities = args[0].reshape(-1, 1), args[1].exp()
+            error = self._amount * len(probabilities) ** 0.5 * (1 + uniform(result) / 2)
+            result.add_(incoming * probabilities * error)
         return result
 
 
