@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwatch._core import wiring
-from gradwatch._core.causes import Cause
+from gradwatch._core.causes import Cause, percent
 from gradwatch._core.checks import Finding, Request, Result
 from gradwatch._core.errors import NotCheckable, attempt
-from gradwatch._core.records import Skipped
+from gradwatch._core.records import Notice, Skipped
 from gradwatch._numerics.gap import norm
-from gradwatch._numerics.tolerances import FLOAT32_UNIT, jitter
+from gradwatch._numerics.tolerances import FLOAT32_UNIT, NOTEWORTHY_PRECISION_LOSS, STEADY, jitter
 from gradwatch._numerics.update import PATH, judge_update
 from gradwatch._numerics.verdict import Verdict
 from gradwatch._torch import devices, private
@@ -36,6 +36,7 @@ MOST_SLICES = 12  # of a large model, which is checked as a share of its trainin
 ROOM_ON_DEVICE = 8  # times the weights: for the optimizer's new state, its temporaries, and the samples
 LOST_SHARE = 0.9
 MOST_SIMULATED_STEPS = 300
+LARGE_GRADIENT = 64.0  # its square, averaged over many steps, is still above bfloat16's epsilon
 Stepped = Mapping[str, tuple[Tensor, Mapping[str, Any]]]
 
 
@@ -109,12 +110,16 @@ class UpdateCheck:
         }
         unit = max(_unit(each.weight) for each in samples.values())
         rerolled = cache(lambda: [twin.step(samples, FLOAT64, Roll(roll, jitter(unit))) for roll in (1, 2, 3)])
+        small_numbers = _SmallNumbers(twin, samples, after)
         result, findings = Result(), dict[str | None, list[Verdict]]()
         for name in samples:
             verdicts = dict(_verdicts(name, samples[name], after[name], expected, rerolled, twin.drew))
             part = next((key for key, verdict in verdicts.items() if verdict.kind), None)
             if verdicts[part].kind and not is_all and _depends_on_the_rest(twin, optimizer, name, samples[name]):
                 result.skipped += self._coupled(optimizer, samples[name])
+            elif verdicts[part].kind and small_numbers.explain(name, verdicts):
+                result.verdicts.append(replace(verdicts[part], kind=None).as_rounding())
+                result.notices += _precision_loss(optimizer, samples[name], verdicts[None])
             elif verdicts[part].kind:
                 findings.setdefault(part, []).append(verdicts[part])
                 self._checked_at[name] = -1
@@ -177,6 +182,53 @@ class UpdateCheck:
         return Result(notices=[wiring.lost_update(twice, str(sample.weight.dtype).removeprefix("torch."))])
 
 
+class _SmallNumbers:
+    """A right optimizer parts from float64 where small gradients underflow, or meet an epsilon taken from the dtype."""
+
+    def __init__(self, twin: OptimizerCopy, samples: dict[str, Sample], after: dict[str, Sample]) -> None:
+        self._twin, self._samples, self._after = twin, samples, after
+
+    @cached_property
+    def _steps(self) -> tuple[Stepped, Stepped, Stepped] | None:
+        """A plain copy's in training's dtype; then, on large gradients, its and float64's."""
+
+        def enlarged(sample: Sample) -> Sample:
+            return replace(sample, gradient=torch.full_like(sample.gradient, LARGE_GRADIENT).copysign(sample.gradient))
+
+        def steps() -> tuple[Stepped, Stepped, Stepped]:
+            step, large = self._twin.step, {name: enlarged(each) for name, each in self._samples.items()}
+            return step(self._samples, TRAINING), step(large, TRAINING), step(large, FLOAT64)
+
+        return attempt(steps)
+
+    def explain(self, name: str, verdicts: Mapping[str | None, Verdict]) -> bool:
+        """Whether the plain copy agrees with training, and the distance to float64 goes on large gradients."""
+        before = self._samples[name]
+        # Float16's range is so narrow that ordinary gradients underflow, which is a fault of the setup.
+        if before.weight.dtype == torch.float16 or not self._steps:
+            return False
+        plain, narrow, wide = self._steps
+        judged = partial(_verdicts, name, before, rerolled=lambda: (), drew=self._twin.drew)
+        if any(verdict.kind for _, verdict in judged(self._after[name], plain)):
+            return False
+        left = dict(judged(replace(before, weight=narrow[name][0], state=narrow[name][1]), wide))
+        return all(
+            key in left and not left[key].kind and STEADY * left[key].gap.distance < verdict.gap.distance
+            for key, verdict in verdicts.items()
+            if verdict.kind
+        )
+
+
+def _precision_loss(optimizer: Optimizer, sample: Sample, verdict: Verdict) -> list[Notice]:
+    if sample.weight.dtype != torch.bfloat16 or verdict.gap.error <= NOTEWORTHY_PRECISION_LOSS:
+        return []
+    text = (
+        f"{type(optimizer).__name__}'s update of {verdict.parameter} is {percent(verdict.gap.error)} off float64's, "
+        "because it treats small gradients differently in bfloat16. Set its epsilon, or keep the weights in float32."
+    )
+    return [Notice(text, "precision_loss", [verdict.parameter], key="precision loss in the update")]
+
+
 def _is_whole(sample: Sample) -> bool:
     return sample.weight.shape == sample.parameter.shape
 
@@ -192,7 +244,12 @@ def _lost_share(sample: Sample, after: Tensor, expected: Tensor) -> float:
 
 
 def _verdicts(
-    name: str, before: Sample, after: Sample, expected: Stepped, rerolled: Callable[[], Sequence[Stepped]], drew: bool
+    name: str,
+    before: Sample,
+    after: Sample,
+    expected: Stepped,
+    rerolled: Callable[[], Sequence[Stepped]],
+    drew: bool,
 ) -> Iterator[tuple[str | None, Verdict]]:
     """For the weight, as None, and for each tensor of the state. 16-bit weights often have state of their own."""
 
@@ -200,7 +257,8 @@ def _verdicts(
         return stepped[name][0] if key is None else stepped[name][1].get(key)
 
     def spread(key: str | None) -> float:
-        return max(norm(flatten(part_of(each, key)) - flatten(part_of(expected, key))) for each in rerolled())
+        distances = (norm(flatten(part_of(each, key)) - flatten(part_of(expected, key))) for each in rerolled())
+        return max(distances, default=0.0)
 
     parts: dict[str | None, Any] = {None: after.weight}
     parts |= after.state if _unit(after.weight) <= FLOAT32_UNIT and not drew else {}  # type: ignore[arg-type]

@@ -68,6 +68,50 @@ def test_a_kernel_that_oversteps(name, sampling):
     assert {(a.parameter, a.path, a.operation) for a in watch.alerts} == {("0.weight", "update", "Faulty.step")}
 
 
+def on_small_gradients(make, scale, dtype=torch.float32):
+    model, _, batch = case(dtype)
+    optimizer = make(model.parameters())
+    return repeated(model, lambda m, b: scale * regression(m, b), batch, 4, optimizer, every_n_steps=1)
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1e-7, 1e-22])
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_small_gradients_give_no_false_alarm(name, scale, sampling):
+    watch = on_small_gradients(getattr(optim, name), scale)
+    assert not watch.alerts and not watch.notices
+
+
+def test_a_kernel_that_oversteps_on_small_gradients():
+    watch = on_small_gradients(wrong_in_float32(optim.Adafactor, overstep), 1e-3)
+    assert {alert.parameter for alert in watch.alerts} == {"0.weight"}
+
+
+def test_a_wrong_decay_that_large_gradients_would_dwarf():
+    watch = on_small_gradients(wrong_in_float32(optim.SGD, lambda weight, *_: weight.mul_(0.999)), 1e-3)
+    assert {alert.parameter for alert in watch.alerts} == {"0.weight"}
+
+
+def test_a_fused_kernel_with_a_wrong_epsilon():
+    class Faulty(optim.Adam):
+        def step(self):
+            self.param_groups[0]["eps"] = 1e-4 if self.param_groups[0]["fused"] else 1e-8
+            super().step()
+
+    watch = on_small_gradients(lambda p: Faulty(p, fused=True), 1e-3)
+    assert {alert.parameter for alert in watch.alerts} == {"0.weight", "2.weight"}
+
+
+def test_an_epsilon_taken_from_bfloat16_is_precision_loss():
+    watch = on_small_gradients(lambda p: optim.Adafactor(p, 0.1), 0.1, torch.bfloat16)
+    assert not watch.alerts and any("Adafactor's update" in each and "epsilon" in each for each in watch.notices)
+    assert "precision_loss" in codes(watch)
+
+
+def test_a_second_moment_that_underflows_in_float16_is_an_alert():
+    watch = on_small_gradients(lambda p: optim.Adam(p, 0.01, eps=1e-4), 0.01, torch.float16)
+    assert {alert.path for alert in watch.alerts} == {"update"}
+
+
 def test_wrong_state_behind_a_right_movement():
     watch = train(wrong_in_float32(optim.Adam, lambda w, s, state: state["exp_avg_sq"].mul_(2)), every_n_steps=2)[2]
     assert "'exp_avg_sq'" in watch.alerts[0].message
