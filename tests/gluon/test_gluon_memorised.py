@@ -56,3 +56,8 @@ def test_mxnets_ctc_gives_a_certain_label_a_gradient_of_one():
     """A real fault: the true gradient is near zero."""
     (alert,) = check(LOSSES["ctc"], 10, 23).alerts
     assert "CTCLoss" in alert.operation
+
+
+def test_clipping_the_logits_avoids_that():
+    report = check(lambda z: LOSSES["ctc"](z.clip(-7, 7)), 10, 23)
+    assert report.comparisons and not report.alerts
