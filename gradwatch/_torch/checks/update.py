@@ -2,10 +2,9 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -17,13 +16,14 @@ from gradwatch._core.checks import Finding, Request, Result
 from gradwatch._core.errors import NotCheckable, attempt
 from gradwatch._core.records import Notice, Skipped
 from gradwatch._numerics.gap import norm
-from gradwatch._numerics.tolerances import FLOAT32_UNIT, NOTEWORTHY_PRECISION_LOSS, STEADY, jitter
-from gradwatch._numerics.update import PATH, judge_update
+from gradwatch._numerics.tolerances import FLOAT32_UNIT, NOTEWORTHY_PRECISION_LOSS
+from gradwatch._numerics.update import PATH
 from gradwatch._numerics.verdict import Verdict
 from gradwatch._torch import devices, private
 from gradwatch._torch.capture.steps import parameters_of
 from gradwatch._torch.model import Model
-from gradwatch._torch.replay.optimizer import OptimizerCopy, Sample
+from gradwatch._torch.replay.optimizer import OptimizerCopy, Sample, holds_objects
+from gradwatch._torch.replay.optimizer_trial import OptimizerTrial, Samples
 from gradwatch._torch.replay.paths import FLOAT64, TRAINING
 from gradwatch._torch.replay.trial import Roll
 from gradwatch._torch.tensors import flatten, is_finite, relative_distance, size_of, tensors_in
@@ -36,8 +36,6 @@ MOST_SLICES = 12  # of a large model, which is checked as a share of its trainin
 ROOM_ON_DEVICE = 8  # times the weights: for the optimizer's new state, its temporaries, and the samples
 LOST_SHARE = 0.9
 MOST_SIMULATED_STEPS = 300
-LARGE_GRADIENT = 64.0  # its square, averaged over many steps, is still above bfloat16's epsilon
-Stepped = Mapping[str, tuple[Tensor, Mapping[str, Any]]]
 
 
 @dataclass(frozen=True)
@@ -91,6 +89,7 @@ class UpdateCheck:
             if (
                 local.numel() > SLICE_SIZE
                 and can_cut
+                and not holds_objects(optimizer.state.get(parameter, {}))
                 and all(s.numel() == 1 or s.shape == parameter.shape for s in state)
             ):
                 length = max(SLICE_SIZE * len(local) // local.numel(), 2)
@@ -104,20 +103,17 @@ class UpdateCheck:
                     return
 
     def _judge(self, optimizer: Optimizer, twin: OptimizerCopy, samples: dict[str, Sample], is_all: bool) -> Result:
-        expected = twin.step(samples, FLOAT64)
         after = {
             name: Sample.of(optimizer, each.parameter, each.rows, each.weight.is_cpu) for name, each in samples.items()
         }
-        unit = max(_unit(each.weight) for each in samples.values())
-        rerolled = cache(lambda: [twin.step(samples, FLOAT64, Roll(roll, jitter(unit))) for roll in (1, 2, 3)])
-        small_numbers = _SmallNumbers(twin, samples, after)
+        trial = OptimizerTrial(twin, samples, after)
         result, findings = Result(), dict[str | None, list[Verdict]]()
         for name in samples:
-            verdicts = dict(_verdicts(name, samples[name], after[name], expected, rerolled, twin.drew))
+            verdicts = trial.verdicts(name)
             part = next((key for key, verdict in verdicts.items() if verdict.kind), None)
             if verdicts[part].kind and not is_all and _depends_on_the_rest(twin, optimizer, name, samples[name]):
                 result.skipped += self._coupled(optimizer, samples[name])
-            elif verdicts[part].kind and small_numbers.explain(name, verdicts):
+            elif verdicts[part].kind and trial.is_own_rounding(name, verdicts):
                 result.verdicts.append(replace(verdicts[part], kind=None).as_rounding())
                 result.notices += _precision_loss(optimizer, samples[name], verdicts[None])
             elif verdicts[part].kind:
@@ -133,9 +129,8 @@ class UpdateCheck:
         if size := math.hypot(*(norm(flatten(each.weight)) for each in samples.values())):
             result.scalars["update_ratio"] = moved / size
         healthy = {verdict.parameter for verdict in result.verdicts if not verdict.kind}
-        result.add(
-            self._lost_updates(optimizer, twin, {n: s for n, s in samples.items() if n in healthy}, after, expected)
-        )
+        passed = {name: each for name, each in samples.items() if name in healthy}
+        result.add(self._lost_updates(optimizer, twin, passed, after, trial.expected))
         return result
 
     def _coupled(self, optimizer: Optimizer, sample: Sample) -> list[Skipped]:
@@ -145,12 +140,7 @@ class UpdateCheck:
         return [Skipped(f"{type(optimizer).__name__} couples its parameters, and they are too many to copy.", PATH)]
 
     def _lost_updates(
-        self,
-        optimizer: Optimizer,
-        twin: OptimizerCopy,
-        samples: dict[str, Sample],
-        after: dict[str, Sample],
-        expected: Stepped,
+        self, optimizer: Optimizer, twin: OptimizerCopy, samples: Samples, after: Samples, expected: Samples
     ) -> Result:
         """At two checks, without a warm-up between them, and also over many steps of a copy in the same dtype."""
         rates = {id(p): float(group.get("lr") or 0) for group in optimizer.param_groups for p in group["params"]}
@@ -158,8 +148,8 @@ class UpdateCheck:
         for name, sample in samples.items():
             before, rate = self._lost.pop(name, None), rates[id(sample.parameter)]
             if (
-                _unit(sample.weight) > FLOAT32_UNIT
-                and _lost_share(sample, after[name].weight, expected[name][0]) > LOST_SHARE
+                sample.unit > FLOAT32_UNIT
+                and _lost_share(sample, after[name].weight, expected[name].weight) > LOST_SHARE
             ):
                 self._lost[name], self._checked_at[name] = rate, -1
                 twice += [name] if before is not None and rate <= before else []
@@ -167,56 +157,23 @@ class UpdateCheck:
             return Result()
         name = min(twice, key=lambda name: samples[name].weight.numel())
         sample = samples[name]
-        step = relative_distance(expected[name][0], sample.weight)
-        times = min(math.ceil(4 * _unit(sample.weight) / step), MOST_SIMULATED_STEPS)
+        step = relative_distance(expected[name].weight, sample.weight)
+        times = min(math.ceil(4 * sample.unit / step), MOST_SIMULATED_STEPS)
         narrow, wide = (
             attempt(partial(twin.step, {name: sample}, path, Roll(), times)) for path in (TRAINING, FLOAT64)
         )
-        if not (narrow and wide) or twin.drew or _lost_share(sample, narrow[name][0], wide[name][0]) <= LOST_SHARE:
+        if (
+            not (narrow and wide)
+            or twin.drew
+            or _lost_share(sample, narrow[name].weight, wide[name].weight) <= LOST_SHARE
+        ):
             return Result()
-        if len(narrow[name][1]) > len(wide[name][1]) or len(after[name].state) > len(
-            twin.step({name: replace(sample, state={})}, FLOAT64)[name][1]
+        if len(narrow[name].state) > len(wide[name].state) or len(after[name].state) > len(
+            twin.step({name: replace(sample, state={})}, FLOAT64)[name].state
         ):
             return Result()  # it keeps more state for 16 bits, such as a compensation or a master copy
         self._checked_at.update(dict.fromkeys(twice, self._turn))
         return Result(notices=[wiring.lost_update(twice, str(sample.weight.dtype).removeprefix("torch."))])
-
-
-class _SmallNumbers:
-    """A right optimizer parts from float64 where small gradients underflow, or meet an epsilon taken from the dtype."""
-
-    def __init__(self, twin: OptimizerCopy, samples: dict[str, Sample], after: dict[str, Sample]) -> None:
-        self._twin, self._samples, self._after = twin, samples, after
-
-    @cached_property
-    def _steps(self) -> tuple[Stepped, Stepped, Stepped] | None:
-        """A plain copy's in training's dtype; then, on large gradients, its and float64's."""
-
-        def enlarged(sample: Sample) -> Sample:
-            return replace(sample, gradient=torch.full_like(sample.gradient, LARGE_GRADIENT).copysign(sample.gradient))
-
-        def steps() -> tuple[Stepped, Stepped, Stepped]:
-            step, large = self._twin.step, {name: enlarged(each) for name, each in self._samples.items()}
-            return step(self._samples, TRAINING), step(large, TRAINING), step(large, FLOAT64)
-
-        return attempt(steps)
-
-    def explain(self, name: str, verdicts: Mapping[str | None, Verdict]) -> bool:
-        """Whether the plain copy agrees with training, and the distance to float64 goes on large gradients."""
-        before = self._samples[name]
-        # Float16's range is so narrow that ordinary gradients underflow, which is a fault of the setup.
-        if before.weight.dtype == torch.float16 or not self._steps:
-            return False
-        plain, narrow, wide = self._steps
-        judged = partial(_verdicts, name, before, rerolled=lambda: (), drew=self._twin.drew)
-        if any(verdict.kind for _, verdict in judged(self._after[name], plain)):
-            return False
-        left = dict(judged(replace(before, weight=narrow[name][0], state=narrow[name][1]), wide))
-        return all(
-            key in left and not left[key].kind and STEADY * left[key].gap.distance < verdict.gap.distance
-            for key, verdict in verdicts.items()
-            if verdict.kind
-        )
 
 
 def _precision_loss(optimizer: Optimizer, sample: Sample, verdict: Verdict) -> list[Notice]:
@@ -224,7 +181,7 @@ def _precision_loss(optimizer: Optimizer, sample: Sample, verdict: Verdict) -> l
         return []
     text = (
         f"{type(optimizer).__name__}'s update of {verdict.parameter} is {percent(verdict.gap.error)} off float64's, "
-        "because it treats small gradients differently in bfloat16. Set its epsilon, or keep the weights in float32."
+        "from its own rounding or epsilon in bfloat16. If training suffers, keep the weights in float32."
     )
     return [Notice(text, "precision_loss", [verdict.parameter], key="precision loss in the update")]
 
@@ -233,44 +190,10 @@ def _is_whole(sample: Sample) -> bool:
     return sample.weight.shape == sample.parameter.shape
 
 
-def _unit(tensor: Tensor) -> float:
-    return torch.finfo(tensor.dtype).eps / 2
-
-
 def _lost_share(sample: Sample, after: Tensor, expected: Tensor) -> float:
     before = flatten(sample.weight)
     movement = (flatten(expected, before.device) - before).square()
     return float(movement[flatten(after, before.device) == before].sum() / movement.sum().clamp(min=1e-300))
-
-
-def _verdicts(
-    name: str,
-    before: Sample,
-    after: Sample,
-    expected: Stepped,
-    rerolled: Callable[[], Sequence[Stepped]],
-    drew: bool,
-) -> Iterator[tuple[str | None, Verdict]]:
-    """For the weight, as None, and for each tensor of the state. 16-bit weights often have state of their own."""
-
-    def part_of(stepped: Stepped, key: str | None) -> Any:
-        return stepped[name][0] if key is None else stepped[name][1].get(key)
-
-    def spread(key: str | None) -> float:
-        distances = (norm(flatten(part_of(each, key)) - flatten(part_of(expected, key))) for each in rerolled())
-        return max(distances, default=0.0)
-
-    parts: dict[str | None, Any] = {None: after.weight}
-    parts |= after.state if _unit(after.weight) <= FLOAT32_UNIT and not drew else {}  # type: ignore[arg-type]
-    for key, ours in parts.items():
-        theirs, start = part_of(expected, key), before.weight if key is None else before.state.get(key)
-        if not (isinstance(ours, Tensor) and isinstance(theirs, Tensor) and ours.shape == theirs.shape):
-            continue
-        if key is None or (ours.dtype == after.weight.dtype and ours.numel() > 1 and is_finite([theirs])):
-            flat = flatten(ours)
-            origin = flatten(start) if isinstance(start, Tensor) and start.shape == ours.shape else flat * 0
-            if key is None or float(flat.abs().max()) > 1e-30:  # a second moment may underflow
-                yield key, judge_update(name, origin, flat, flatten(theirs), _unit(ours), partial(spread, key))
 
 
 def _depends_on_the_rest(twin: OptimizerCopy, optimizer: Optimizer, name: str, sample: Sample) -> bool:
@@ -286,7 +209,7 @@ def _depends_on_the_rest(twin: OptimizerCopy, optimizer: Optimizer, name: str, s
     for variant in variants:  # with the same draws
         if (stepped := attempt(partial(twin.step, variant, FLOAT64))) is None:
             return True
-        weight, state = stepped[name]
+        weight, state = stepped[name].weight, stepped[name].state
         own = variant[name].weight.to(weight.device)
         parts = [weight - own, *(each for each in tensors_in(dict(state)) if each.shape == weight.shape)]
         results.append([each[:half] if half else each for each in parts])

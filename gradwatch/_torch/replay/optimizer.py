@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections import OrderedDict, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from gradwatch._torch.model import Model
 from gradwatch._torch.replay.paths import Path
 from gradwatch._torch.replay.sandbox import Sandbox
 from gradwatch._torch.replay.trial import Roll
-from gradwatch._torch.tensors import is_inexact, is_ordinary, map_tensors, tensors_in
+from gradwatch._torch.tensors import is_inexact, is_ordinary, map_leaves, map_tensors, tensors_in
 
 LARGEST_ATTRIBUTE = 2**22  # numbers
 _PLAIN_KERNELS = {"fused": False, "foreach": False, "capturable": False}
@@ -47,15 +47,49 @@ class Sample:
                 "cpu" if on_host else None, copy=True
             )
 
-        state = map_tensors(take, dict(optimizer.state.get(parameter, {})))
+        state = _copy_of_state(optimizer.state.get(parameter, {}), take, optimizer)
         return cls(
             parameter, rows, take(parameter), take(parameter if parameter.grad is None else parameter.grad), state
         )
+
+    @property
+    def unit(self) -> float:
+        return torch.finfo(self.weight.dtype).eps / 2
 
     def first_half(self) -> "Sample":
         half = max(len(self.weight) // 2, 1)
         cut = map_tensors(lambda each: each[:half] if each.shape == self.weight.shape else each, dict(self.state))
         return replace(self, weight=self.weight[:half], gradient=self.gradient[:half], state=cut)
+
+
+def holds_objects(state: Mapping[str, Any]) -> bool:
+    """Such as a deque of gradients, or a projector."""
+    leaves: list[Any] = []
+    map_leaves(leaves.append, dict(state))
+    return not all(isinstance(leaf, Tensor | int | float | str | None) for leaf in leaves)
+
+
+def _copy_of_state(
+    state: Mapping[str, Any],
+    convert: Callable[[Tensor], Tensor],
+    optimizer: Optimizer,
+    replacements: Mapping[int, Any] | None = None,
+) -> Any:
+    """Every tensor is converted, at any depth. An object's references to the optimizer and its parameters stay."""
+    if not holds_objects(state):
+        return map_tensors(convert, dict(state))
+    shared = {id(each): each for each in (optimizer, *(p for group in optimizer.param_groups for p in group["params"]))}
+    with foreign("copying the optimizer's state"):
+        copy.deepcopy(dict(state), found := dict(shared))  # its memo lists the tensors, by the id of the original
+        tensors = {key: convert(each) for key, each in found.items() if isinstance(each, Tensor) and key not in shared}
+        return copy.deepcopy(dict(state), {**shared, **tensors, **(replacements or {})})
+
+
+def _reaches_live_objects(value: Any, optimizer: Optimizer) -> bool:
+    """A copy cannot cut a closure or another object's method loose from what it changes."""
+    owner = getattr(value, "__self__", None)
+    is_foreign = not (owner is None or owner is optimizer or inspect.ismodule(owner))
+    return inspect.isroutine(value) and (is_foreign or bool(getattr(value, "__closure__", None)))
 
 
 class OptimizerCopy:
@@ -68,7 +102,7 @@ class OptimizerCopy:
         attributes: dict[str, Any] = {
             name: OrderedDict() if name.endswith("_hooks") else value
             for name, value in vars(optimizer).items()
-            if name not in _NOT_COPIED and not inspect.isroutine(value)
+            if name not in _NOT_COPIED and not _reaches_live_objects(value, optimizer)
         }
         settings = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
         others = {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
@@ -87,8 +121,8 @@ class OptimizerCopy:
 
     def step(
         self, samples: Mapping[str, Sample], path: Path, roll: Roll = _UNROLLED, times: int = 1
-    ) -> dict[str, tuple[Tensor, Mapping[str, Any]]]:
-        """By name, the new weight and state."""
+    ) -> dict[str, Sample]:
+        """The samples, with their new weight and state."""
 
         def convert(tensor: Tensor) -> Tensor:
             converted = path.convert(tensor, tensor.device) if is_inexact(tensor) else tensor.clone()
@@ -97,7 +131,8 @@ class OptimizerCopy:
         weights = {name: nn.Parameter(convert(sample.weight)) for name, sample in samples.items()}
         by_id = {id(samples[name].parameter): weight for name, weight in weights.items()}
         twin: Any = object.__new__(self._kind)
-        attributes, settings, others = self._copied(self._parts, {id(self._original): twin, **by_id})
+        replacements = {id(self._original): twin, **by_id}
+        attributes, settings, others = self._copied(self._parts, replacements)
         groups = [
             {
                 **group,
@@ -110,7 +145,7 @@ class OptimizerCopy:
         for name, sample in samples.items():
             vars(weights[name]).update({} if private.is_wrapper(sample.parameter) else vars(sample.parameter))
             if sample.state:
-                twin.state[weights[name]] = map_tensors(convert, dict(sample.state))
+                twin.state[weights[name]] = _copy_of_state(sample.state, convert, self._original, replacements)
         sandbox = Sandbox(Model())
         sandbox.may_step, sandbox.refuses_pointers = twin, path.dtype is not None
         sandbox.keep_writes_to(tensors_in([weights, list(twin.state.values()), settings]))
@@ -123,4 +158,7 @@ class OptimizerCopy:
                     weights[name].grad = gradient.clone()
                 twin.step()
         self.drew |= sandbox.drew
-        return {name: (weight.detach(), twin.state.get(weight, {})) for name, weight in weights.items()}
+        return {
+            name: replace(samples[name], weight=weight.detach(), state=twin.state.get(weight, {}))
+            for name, weight in weights.items()
+        }

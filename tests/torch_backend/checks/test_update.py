@@ -1,6 +1,7 @@
 """The `update` path."""
 
 import copy
+from collections import deque
 
 import logs
 import pytest
@@ -185,6 +186,107 @@ def test_random_coupled_and_quantised_optimizers_give_no_false_alarm(kind, dtype
     model, _, watch = train(kind, dtype, every_n_steps=1)
     assert not watch.alerts and codes(watch) <= {"unchecked"}
     assert_same_state(model, train(kind, dtype)[0])
+
+
+class Rule(optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            each.sub_(self.direction(each, self.state[each]), alpha=0.01)
+
+
+class Delayed(Rule):
+    def direction(self, weight, state):
+        state.setdefault("gradients", deque(maxlen=3)).append(weight.grad.clone())
+        return state["gradients"][0]
+
+
+class Projector:
+    """As GaLore keeps one, with a basis that it renews at every third step."""
+
+    def __init__(self, optimizer):
+        self.optimizer, self.calls = optimizer, 0
+
+    def project(self, gradient):
+        if self.calls % 3 == 0:
+            self.basis = torch.linalg.svd(gradient)[0][:, :2]
+        self.calls += 1
+        self.optimizer.projections = getattr(self.optimizer, "projections", 0) + 1
+        return self.basis @ self.basis.T @ gradient
+
+
+class Projected(Rule):
+    def direction(self, weight, state):
+        return state.setdefault("projector", Projector(self)).project(weight.grad)
+
+
+class WithFunctions(Rule):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.squash, self.double, self.direction = torch.tanh, lambda x: 2 * x, self.counted
+        self.calls = 0
+
+    def counted(self, weight, state):
+        self.calls += 1
+        return self.double(self.squash(weight.grad))
+
+
+class SignOfNothing(Rule):
+    def direction(self, weight, state):
+        return (weight - weight * 0.01 / 0.01).sign() + weight.grad
+
+
+class InverseOfSingular(Rule):
+    def direction(self, weight, state):
+        values, vectors = torch.linalg.eigh(weight.grad @ weight.grad.T)
+        return vectors * (values.abs() + 1e-12).reciprocal() @ vectors.T @ weight.grad * 1e-3
+
+
+class Trailing(Rule):
+    """Its state is rounded several times, and hardly moves."""
+
+    def direction(self, weight, state):
+        state.setdefault("average", weight.clone()).mul_(1 / 0.003 - 1).add_(weight).mul_(0.003)
+        return 1e-3 * weight.grad
+
+
+class AddsCrumbs(Rule):
+    """Each of its additions loses the same part of a unit in the last place."""
+
+    def direction(self, weight, state):
+        total = state.setdefault("total", torch.ones_like(weight))
+        for _ in range(5):
+            total.add_(1.4 * 2.0**-23)
+        return weight.grad
+
+
+@pytest.mark.parametrize("kind", [Delayed, Projected, WithFunctions])
+def test_objects_and_functions_in_an_optimizer_are_copied_too(kind, sampling):
+    bare, own, _ = train(kind)
+    model, optimizer, watch = train(kind, every_n_steps=1)
+    assert not watch.alerts and not watch.notices
+    assert_same_state(bare, model)
+    assert all(getattr(own, count, 0) == getattr(optimizer, count, 0) for count in ("calls", "projections"))
+    assert train(wrong_in_float32(kind, overstep), every_n_steps=1)[2].alerts
+
+
+def test_a_closure_in_an_optimizer_is_not_called_by_its_copy():
+    calls = []
+
+    def with_closure(parameters):
+        (optimizer := Rule(parameters)).direction = lambda weight, _: calls.append(1) or weight.grad
+        return optimizer
+
+    assert codes(train(with_closure, every_n_steps=1)[2]) == {"unchecked"} and len(calls) == 2 * 5
+
+
+@pytest.mark.parametrize("kind", [SignOfNothing, InverseOfSingular, Trailing, AddsCrumbs])
+def test_an_optimizer_that_magnifies_rounding_gives_no_false_alarm(kind):
+    watch = train(kind, every_n_steps=1)[2]
+    assert not watch.alerts and not watch.notices
 
 
 def test_updates_that_bfloat16_swallows():
