@@ -106,12 +106,17 @@ class UpdateCheck:
         after = {
             name: Sample.of(optimizer, each.parameter, each.rows, each.weight.is_cpu) for name, each in samples.items()
         }
-        trial = OptimizerTrial(twin, samples, after)
+        try:
+            trial = OptimizerTrial(twin, samples, after)
+        except NotCheckable:
+            if any(each.rows for each in samples.values()):  # a square weight's preconditioner was cut with it
+                self._mixes_rows.add(type(optimizer))
+            raise
         result, findings = Result(), dict[str | None, list[Verdict]]()
         for name in samples:
             verdicts = trial.verdicts(name)
             part = next((key for key, verdict in verdicts.items() if verdict.kind), None)
-            if verdicts[part].kind and not is_all and _depends_on_the_rest(twin, optimizer, name, samples[name]):
+            if verdicts[part].kind and not is_all and _depends_on_the_rest(twin, optimizer, name, samples):
                 result.skipped += self._coupled(optimizer, samples[name])
             elif verdicts[part].kind and trial.is_own_rounding(name, verdicts):
                 result.verdicts.append(replace(verdicts[part], kind=None).as_rounding())
@@ -134,7 +139,7 @@ class UpdateCheck:
         return result
 
     def _coupled(self, optimizer: Optimizer, sample: Sample) -> list[Skipped]:
-        if sample.rows and type(optimizer) not in self._mixes_rows:
+        if sample.rows:
             self._mixes_rows.add(type(optimizer))  # the next check takes whole tensors
             return []
         return [Skipped(f"{type(optimizer).__name__} couples its parameters, and they are too many to copy.", PATH)]
@@ -196,29 +201,39 @@ def _lost_share(sample: Sample, after: Tensor, expected: Tensor) -> float:
     return float(movement[flatten(after, before.device) == before].sum() / movement.sum().clamp(min=1e-300))
 
 
-def _depends_on_the_rest(twin: OptimizerCopy, optimizer: Optimizer, name: str, sample: Sample) -> bool:
+def _depends_on_the_rest(twin: OptimizerCopy, optimizer: Optimizer, name: str, samples: Samples) -> bool:
     """Whether the copy's step changes with what else it holds. Then a sample of the weights says nothing."""
+    sample = samples[name]
     half = len(sample.weight) // 2 if sample.weight.dim() and not _is_whole(sample) else None
     others = [p for group in optimizer.param_groups for p in group["params"] if p is not sample.parameter]
     loud = {"": replace(sample, parameter=others[0], gradient=sample.gradient * 1000)} if others else {}
-    variants = [{name: sample}, {**loud, name: sample}]
+    variants = [{name: sample}, {**loud, name: sample}, samples]
     if half:
         louder = replace(sample, gradient=torch.cat([sample.gradient[:half], sample.gradient[half:] * 1000]))
         variants += [{name: sample.first_half()}, {name: louder}]
-    results = []
+    results, settings, group = [], [], _group_of(optimizer, sample)
     for variant in variants:  # with the same draws
         if (stepped := attempt(partial(twin.step, variant, FLOAT64))) is None:
             return True
         weight, state = stepped[name].weight, stepped[name].state
+        if half and any(each.numel() > 1 and each.shape != weight.shape for each in tensors_in(dict(state))):
+            return True  # factored state, which did not exist when the rows were chosen
+        settings.append(twin.last_settings[group])  # some keep a global norm there
         own = variant[name].weight.to(weight.device)
         parts = [weight - own, *(each for each in tensors_in(dict(state)) if each.shape == weight.shape)]
         results.append([each[:half] if half else each for each in parts])
     pairs = (pair for each in results[1:] for pair in zip(each, results[0], strict=False))
-    return not twin.drew and any(relative_distance(*pair) > 1e-6 for pair in pairs)
+    differ = any(each != settings[0] for each in settings) or any(relative_distance(*pair) > 1e-6 for pair in pairs)
+    return differ and not twin.drew
+
+
+def _group_of(optimizer: Optimizer, sample: Sample) -> int:
+    groups = enumerate(optimizer.param_groups)
+    return next(index for index, group in groups if any(each is sample.parameter for each in group["params"]))
 
 
 def _cause(optimizer: Optimizer, part: str | None, sample: Sample) -> Cause:
-    group = next(group for group in optimizer.param_groups if any(each is sample.parameter for each in group["params"]))
+    group = optimizer.param_groups[_group_of(optimizer, sample)]
     details = [f"the figures are those of its state {part!r}"] if part else []
     details += [f"it runs with {key}=True; try without" for key in ("fused", "foreach") if group.get(key)]
     details += ["the parameter is not contiguous; try .contiguous()"] * (not sample.parameter.is_contiguous())

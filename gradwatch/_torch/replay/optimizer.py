@@ -85,6 +85,10 @@ def _copy_of_state(
         return copy.deepcopy(dict(state), {**shared, **tensors, **(replacements or {})})
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, float) or (isinstance(value, Tensor) and value.numel() == 1)
+
+
 def _reaches_live_objects(value: Any, optimizer: Optimizer) -> bool:
     """A copy cannot cut a closure or another object's method loose from what it changes."""
     owner = getattr(value, "__self__", None)
@@ -114,6 +118,8 @@ class OptimizerCopy:
         scale = getattr(optimizer, "grad_scale", None)
         self._scale = 1.0 if scale is None else float(scale)
         self.drew = False
+        self.last_settings: list[list[str]] = []
+        """The numbers in each group after the last step, as text so that NaNs are equal."""
 
     def _copied(self, value: Any, replacements: dict[int, Any]) -> Any:
         with foreign("copying the optimizer"):
@@ -158,6 +164,7 @@ class OptimizerCopy:
                     weights[name].grad = gradient.clone()
                 twin.step()
         self.drew |= sandbox.drew
+        self.last_settings = [[str(value) for value in group.values() if _is_number(value)] for group in groups]
         return {
             name: replace(samples[name], weight=weight.detach(), state=twin.state.get(weight, {}))
             for name, weight in weights.items()

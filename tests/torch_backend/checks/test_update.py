@@ -263,6 +263,61 @@ class AddsCrumbs(Rule):
         return weight.grad
 
 
+class TrustRatio(Rule):
+    def direction(self, weight, state):
+        return weight.grad * weight.norm() / weight.grad.norm()
+
+
+class ColumnStatistics(Rule):
+    def direction(self, weight, state):
+        state.setdefault("columns", torch.zeros_like(weight[0])).add_(weight.grad.abs().sum(0))
+        return weight.grad
+
+
+class Preconditioned(Rule):
+    def direction(self, weight, state):
+        return state.setdefault("left", torch.eye(len(weight), dtype=weight.dtype)) @ weight.grad
+
+
+class GlobalRate(Rule):
+    """The rate drops once the norm of all weights passes a limit that no sample of them reaches."""
+
+    def step(self):
+        group = self.param_groups[0]
+        group["norm"] = float(sum(each.detach().square().sum() for each in group["params"]))
+        group.setdefault("limit", 0.9 * group["norm"])
+        super().step()
+
+    def direction(self, weight, state):
+        return weight.grad * (0.1 if self.param_groups[0]["norm"] > self.param_groups[0]["limit"] else 1)
+
+
+def on_square_weights(kind, **options):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(8)))
+    batch = tuple(torch.randn(2, 32, 8))
+    return repeated(model, regression, batch, 8, kind(model.parameters()), every_n_steps=1, **options)
+
+
+@pytest.fixture
+def few_rows(monkeypatch):
+    monkeypatch.setattr(update, "SLICE_SIZE", 32)
+    monkeypatch.setattr(update, "SAMPLE_SIZE", 128)
+
+
+@pytest.mark.parametrize("kind", [TrustRatio, ColumnStatistics, Preconditioned])
+def test_an_optimizer_that_mixes_rows_is_checked_on_whole_weights(tmp_path, kind, few_rows):
+    watch = on_square_weights(kind, log_dir=tmp_path)
+    assert {6, 7} <= logs.scalars(tmp_path)["gradwatch/relative_error/update"].keys()
+    assert not watch.alerts and not any("couples" in each for each in watch.notices)
+    assert len({alert.parameter for alert in on_square_weights(wrong_in_float32(kind, overstep)).alerts}) > 1
+
+
+def test_a_global_norm_that_is_kept_in_a_group_is_a_gap(few_rows):
+    watch = on_square_weights(GlobalRate)
+    assert not watch.alerts and any("couples its parameters" in each for each in watch.notices)
+
+
 @pytest.mark.parametrize("kind", [Delayed, Projected, WithFunctions])
 def test_objects_and_functions_in_an_optimizer_are_copied_too(kind, sampling):
     bare, own, _ = train(kind)
