@@ -1,4 +1,4 @@
-"""Peak memory under operator checks, and growth over 300 checks. Linux only.
+"""Peak memory under operator checks, and growth from 100 checks to 400. Linux only.
 
 usage: MALLOC_MMAP_THRESHOLD_=65536 python benchmarks/memory.py
 That setting makes glibc return freed tensors at once, so that resident memory shows what is in use.
