@@ -238,4 +238,5 @@ class Monitor:
             notices=[str(notice) for notice in self.notices],
             suspicions=list(self._suspicions.values()),
             uncovered=list(self._uncovered.values()),
+            every_n_steps=int(self.options.every_n_steps or 0) or None,  # NumPy's integers are not JSON
         )

@@ -42,6 +42,7 @@ class Summary:
     suspicions: list[Suspicion] = field(default_factory=list)
     uncovered: list[Uncovered] = field(default_factory=list)
     """What is missing from full coverage."""
+    every_n_steps: int | None = None
 
     @property
     def verdict(self) -> Literal["alerts", "healthy", "unchecked"]:
@@ -73,11 +74,15 @@ class Summary:
 
     @property
     def overhead_text(self) -> str:
-        start_up = ", a start-up cost" * (self.overhead > 0.01 and self.seconds <= 1.5 * STARTUP_SECONDS)
+        why = ""
+        if self.overhead > 0.01 and self.every_n_steps:
+            why = f", at every_n_steps={self.every_n_steps}"
+        elif self.overhead > 0.01 and self.seconds <= 1.5 * STARTUP_SECONDS:
+            why = ", a start-up cost"
         too_short = self.overhead > 1 and self.seconds < self.overhead * STARTUP_SECONDS
         if too_short or self.overhead >= LARGEST_OVERHEAD:  # a share would say nothing
-            return f"{self.seconds:.1f} s{start_up}"
-        return f"{percent(self.overhead)} ({self.seconds:.1f} s{start_up})"
+            return f"{self.seconds:.1f} s{why}"
+        return f"{percent(self.overhead)} ({self.seconds:.1f} s{why})"
 
     @property
     def _suspected(self) -> list[str]:

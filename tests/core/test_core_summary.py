@@ -16,6 +16,8 @@ SPIKE = {"code": "spike", "message": "it jumps", "parameters": [], "step": 3, "c
         ({"overhead": 7412861781.0, "seconds": 0.7}, "overhead 0.7 s, a start-up cost"),
         ({"overhead": 3.0, "seconds": 9.0}, "overhead 9.0 s"),
         ({"overhead": 3.0, "seconds": 900.0}, "overhead 300% (900.0 s)"),
+        ({"overhead": 0.3, "seconds": 2.0, "every_n_steps": 5}, "overhead 30% (2.0 s, at every_n_steps=5)"),
+        ({"every_n_steps": 500}, "overhead 0.4% (20.0 s)"),
         ({"coverage": 0.9999}, "coverage 99%"),
         ({"coverage": 0.8999}, "coverage 89%"),
         ({"suspicions": [SPIKE]}, "0 alerts but 1 suspicion (spike)"),

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import logs
+import numpy as np
 import pytest
 from core.staged import NO_FLOAT64, check, sentinel, spike
 from staged_runs import AWKWARD_NAMES, monitor_in, run
@@ -35,6 +36,15 @@ def test_a_healthy_run_from_any_of_its_directories(tmp_path, report):
         status, text = report(directory)
         assert status == 0 and "Healthy" in text and "3 of 6 steps checked, coverage 100%, 0 alerts, overhead" in text
         assert "not closed" not in text
+
+
+@pytest.mark.parametrize("interval", [None, 3, np.int64(3)], ids=repr)
+def test_the_report_keeps_the_interval_that_set_the_overhead(tmp_path, report, interval):
+    monitor = monitor_in(tmp_path, every_n_steps=interval)
+    check(monitor, 0)
+    monitor.close()
+    status, whole = report(tmp_path, "--json")
+    assert (status, whole["runs"][0]["every_n_steps"]) == (0, interval)
 
 
 def test_alerts_are_grouped_by_cause(tmp_path, report):
