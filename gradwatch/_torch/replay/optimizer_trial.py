@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from itertools import count
 from typing import Any
 
@@ -30,7 +30,7 @@ class OptimizerTrial:
     def __init__(self, twin: OptimizerCopy, before: Samples, after: Samples) -> None:
         self._twin, self._before, self._after = twin, before, after
         self._jitter = jitter(max(each.unit for each in before.values()))
-        self._own_roll = cache(self._roll_in_own_dtype)
+        self._own_rolls: dict[int, tuple[Samples, Samples]] = {}
         self.expected = twin.step(before, FLOAT64)
 
     def verdicts(self, name: str) -> dict[Part, Verdict]:
@@ -57,7 +57,7 @@ class OptimizerTrial:
     def _is_unsteady(self, name: str, part: Part, distance: float) -> bool:
         """As are the sign of a difference that is zero in truth, and the eigenvectors of a singular matrix."""
         usual = _movement(self._before[name], (self._plain or {})[name], part)
-        rolls = filter(None, (attempt(partial(self._own_roll, roll)) for roll in range(1, OWN_ROLLS + 1)))
+        rolls = filter(None, (attempt(partial(self._roll_in_own_dtype, roll)) for roll in range(1, OWN_ROLLS + 1)))
         movements = (_movement(start[name], end[name], part) for start, end in rolls)
         return any(STEADY * norm(each - usual) > distance for each in movements)
 
@@ -82,6 +82,8 @@ class OptimizerTrial:
 
     def _roll_in_own_dtype(self, roll: int) -> tuple[Samples, Samples]:
         """Before and after a step from jittered weights and state."""
+        if roll in self._own_rolls:  # caching the bound method would make a cycle, which keeps device memory
+            return self._own_rolls[roll]
         seeds = count(roll << 16)
 
         def moved(tensor: Tensor) -> Tensor:  # a single number may count the steps
@@ -91,7 +93,7 @@ class OptimizerTrial:
             name: replace(each, weight=moved(each.weight), state=map_tensors(moved, dict(each.state)))
             for name, each in self._before.items()
         }
-        return start, self._twin.step(start, TRAINING, Roll(roll, self._jitter))
+        return self._own_rolls.setdefault(roll, (start, self._twin.step(start, TRAINING, Roll(roll, self._jitter))))
 
     def _compare(
         self, name: str, observed: Samples, expected: Samples, rerolled: Callable[[], Sequence[Samples]] = tuple
