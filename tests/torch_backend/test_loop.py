@@ -4,6 +4,7 @@ import gc
 import math
 import os
 import signal
+import threading
 import time
 import warnings
 import weakref
@@ -16,6 +17,8 @@ from torch import nn
 from torch_cases import Faulty, Net, assert_same_state, autocast, found, in_stem, net_batches, net_loss, plant
 
 import gradwatch
+from gradwatch._core.patch import patched
+from gradwatch._torch import private
 
 
 @pytest.mark.parametrize(("loop", "optimizer"), LOOPS)
@@ -103,6 +106,19 @@ def test_one_cause_gives_one_warning_and_full_records(tmp_path):
     assert [line["message"] for line in logs.alert_lines(tmp_path)] == [alert.message for alert in watch.alerts]
     assert set(logs.texts(tmp_path)) == {0, 2, 4}
     assert min(logs.scalars(tmp_path)["gradwatch/excess/float64"].values()) > 1
+
+
+def test_another_threads_norm_is_not_taken_for_clippings():
+    def beside_a_thread(total_norm, gradients, *args):
+        total = total_norm(gradients, *args)
+        thread = threading.Thread(target=torch.linalg.vector_norm, args=[torch.full((len(gradients),), math.nan)])
+        thread.start()
+        thread.join()
+        return total
+
+    with patched(*private.locate(private.TOTAL_NORM), beside_a_thread):
+        _, watch = train(accumulating_and_clipping, every_n_steps=10)
+    assert not watch.alerts and not watch.notices
 
 
 def test_a_nan_that_spoils_the_weights_warns_once():

@@ -1,6 +1,7 @@
 """The norm of every gradient, on every step: no Python loop over parameters, and no wait for the device."""
 
 import math
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -55,11 +56,12 @@ class Norms:
     def _on_total_norm(self, proceed: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or is_replaying() or type(tensors) is not list or args[:1] != (2,):
             return proceed(tensors, *args, **kwargs)
-        given: list[Tensor] = []
+        given, thread = list[Tensor](), threading.get_ident()
 
-        def note(original: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-            given[:] = [tensor]  # the last call combines the tensors' norms
-            return original(tensor, *args, **kwargs)
+        def note(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == thread:  # the patch also reaches other threads
+                given[:] = args[:1]  # the last call combines the tensors' norms
+            return original(*args, **kwargs)
 
         with patched(torch.linalg, "vector_norm", note):
             total = proceed(tensors, *args, **kwargs)
