@@ -55,7 +55,8 @@ def test_a_right_loss_is_not_blamed(loss, scope):
 @scopes
 @pytest.mark.parametrize("factor", [1.1, -1])
 def test_a_wrong_kernel_still_is(factor, scope):
-    assert check(fused(factor, opaque=True), 1000, 15, scope).alerts
+    """From a margin of 15 on, each other class is about one float32 unit of the sum, and the slope is 5% off itself."""
+    assert check(fused(factor, opaque=True), 1000, 13, scope).alerts
 
 
 def test_a_kernel_that_is_wrong_only_where_it_saturates_is_blamed():
