@@ -103,7 +103,8 @@ def main(arguments: argparse.Namespace, logs: str) -> None:
     loop = Loop(resnet18(), shape)
     first, pairs = loop.unchecked(arguments.pairs, logs)
     usual = statistics.median(pair.bare for pair in pairs)
-    print(f"MXNet {mx.__version__}, batch {BATCH}, {pixels} pixels: a bare step takes {usual:.3f} s")
+    print(f"MXNet {mx.__version__}, {os.cpu_count()} cores, OMP_NUM_THREADS={os.environ.get('OMP_NUM_THREADS', '')}")
+    print(f"batch {BATCH}, {pixels} pixels: a bare step takes {usual:.3f} s")
     for is_alone, words in (True, "alone on the machine"), (False, "beside other processes"):
         if ratios := [pair.watched / pair.bare for pair in pairs if pair.is_alone == is_alone]:
             print(f"unchecked step over bare, {words}: {median_with_interval(ratios, 4)}", flush=True)
