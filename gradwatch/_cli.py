@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -108,15 +109,22 @@ def report(location: str, *, strict: bool = False, as_json: bool = False, html: 
     verdict = min((run.totals.verdict for run in runs), key=list(EXIT_STATUS).index)
     if as_json:
         whole = {"version": FORMAT_VERSION, "verdict": verdict, "runs": [run.as_json() for run in runs]}
-        print(json.dumps(whole, indent=2))
+        _print(json.dumps(whole, indent=2))
     else:
         encoding = sys.stdout.encoding or "utf-8"
-        print("\n\n".join(map(str, runs)).encode(encoding, "backslashreplace").decode(encoding))
+        _print("\n\n".join(map(str, runs)).encode(encoding, "backslashreplace").decode(encoding))
     if html is not None:
         print(f"gradwatch: wrote {printable(str(html))}", file=sys.stderr)
     if strict and verdict == "healthy" and any(run.totals.doubts for run in runs):
         return DOUBTFUL
     return EXIT_STATUS[verdict]
+
+
+def _print(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # as under `| head`, where a traceback's exit status would read as "alerts"
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again at exit
 
 
 def _write_page(runs: Sequence[RunReport], file: Path) -> None:

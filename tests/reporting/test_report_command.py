@@ -141,6 +141,17 @@ def test_names_cannot_steer_the_terminal_or_break_its_encoding(tmp_path):
     assert "\x1b" not in result.stdout and r"\x1b[31m\x00 \ud800 \u5c42" in result.stdout
 
 
+@pytest.mark.parametrize("flags", [[], ["--json"]], ids=["text", "json"])
+def test_a_reader_that_leaves_early_changes_no_exit_status(tmp_path, flags):
+    run(tmp_path)
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb") as pipe:
+        command = [sys.executable, "-m", "gradwatch", "report", tmp_path, *flags]
+        result = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 KILLED = """
 import os, signal, sys
 from core.staged import check
