@@ -5,6 +5,7 @@ of the warnings that were already shown, and follows the user's rcParams.
 """
 
 import io
+import mmap
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -22,8 +23,17 @@ from gradwatch._reporting.text import printable, row_label, shortened
 INK, RULE, FAINT = "#24292f", "#8c959f", "#e4e7eb"
 TONES = {"bad": "#c62828", "doubtful": "#9a6700", "good": "#1a7f37"}
 MOST_ROWS = 32
+HEADROOM_BYTES = 16 * 2**20  # more than the largest picture needs
 
 _PALETTE = np.array([ImageColor.getrgb(colour) for colour in COLOURS], np.uint8)
+
+
+def require_headroom() -> None:
+    """Call before drawing. An allocation that fails while Pillow renders text can kill the process."""
+    try:
+        mmap.mmap(-1, HEADROOM_BYTES, access=mmap.ACCESS_COPY).close()
+    except OSError as error:
+        raise MemoryError from error
 
 
 @cache

@@ -193,6 +193,7 @@ class RunLog:
 
     def _draw(self, step: int, tag: str, draw: Callable[[], events.Picture]) -> None:
         with contained("drawing a picture", self._report):
+            drawing.require_headroom()
             self._events.picture(step, tag, draw())
 
     def _mirror_scalars(self, step: int, values: Mapping[str, float]) -> None:

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from reporting.staged_runs import pictures
 
 START = """
 import random, sys, threading, warnings
@@ -35,15 +36,18 @@ assert state() == before
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("spare", [1, 4, 64], ids="{} MiB".format)
-def test_a_limit_on_address_space_costs_at_most_the_pictures(tmp_path, spare):
+@pytest.mark.parametrize(("spare_mib", "draws"), [(1, False), (8, False), (64, True)])
+def test_a_limit_on_address_space_costs_at_most_the_pictures(tmp_path, spare_mib, draws):
     script = """
 import resource
 mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (mapped + int(sys.argv[2]) * 2**20,) * 2)
 assert all("drawing a picture" in notice for notice in run(sys.argv[1], wrong_from=2).notices)
 """
-    assert "4 alerts" in execute(script, tmp_path, spare).stderr
+    printed = execute(script, tmp_path, spare_mib).stderr
+    assert "4 alerts" in printed
+    assert ("drawing a picture ran out of memory" in printed) != draws
+    assert bool(pictures(tmp_path)) == draws
     assert '"finished": true' in (tmp_path / "gradwatch" / "run.json").read_text()
 
 
