@@ -12,17 +12,23 @@ def write(out, value):
     out[:] = value
 
 
+def leftovers(out):
+    """What the buffer held, bounded: real garbage now and then overflows, and that is another alert."""
+    return nd.where(out.abs() < 1e6, out, nd.ones_like(out))
+
+
 def add(out, value):
-    out[:] += value
+    out[:] = leftovers(out) + value
 
 
 def write_part(out, value):
+    out[:] = leftovers(out)
     out[1:] = value[1:]
 
 
 def write_nonzero(out, value):
     """Right for a zeroed buffer, like the backward pass of a ReLU that skips the dead units."""
-    out[:] = nd.where(value != 0, value, out)
+    out[:] = nd.where(value != 0, value, leftovers(out))
 
 
 def relu(store_output, store_gradient):
@@ -42,6 +48,20 @@ BEHIND = {("low_weight", "kernel"), ("low_bias", "kernel")}
 def test_a_custom_operator_that_does_not_overwrite_is_found(in_forward, store, hybridized):
     layer = relu(store, write) if in_forward else relu(write, store)
     assert blamed(gradwatch.check(*around(layer, active=hybridized))) >= BEHIND
+
+
+def test_leftovers_that_overflow_name_the_operator_and_nothing_counts_as_checked():
+    held = [float("inf")]
+
+    def add_to_infinity_once(out, value):
+        add(out, value)
+        if held:
+            out[0, 0] = held.pop()
+
+    report = gradwatch.check(*around(relu(write, add_to_infinity_once)))
+    assert blamed(report) == BEHIND
+    assert {alert.kind for alert in report.alerts} == {"nonfinite"}
+    assert report.coverage == 0
 
 
 def test_one_that_overwrites_is_quiet():
