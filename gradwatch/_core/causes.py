@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradwatch._numerics.verdict import Verdict
+from gradwatch._numerics.verdict import Fault
 
 SENTINEL = "sentinel"
 """The path of a NaN or Inf that was found without a comparison."""
@@ -26,11 +26,11 @@ class Cause:
     """Writes `repro.py` and its data into an existing folder. Raises NotCheckable if the data is too large."""
 
 
-def headline(step: int, rank: int | None, verdict: Verdict) -> str:
+def headline(step: int, rank: int | None, verdict: Fault) -> str:
     return f"step {step}{'' if rank is None else f', rank {rank}'}: {verdict.parameter} {_symptom(verdict)}"
 
 
-def _symptom(verdict: Verdict) -> str:
+def _symptom(verdict: Fault) -> str:
     gap, path = verdict.gap, verdict.path
     explained = "" if math.isnan(verdict.noise) else f"; rounding explains {percent(verdict.noise)}"
     if path == "update":
@@ -55,7 +55,7 @@ def _symptom(verdict: Verdict) -> str:
     return f"is {amount} off (cosine {gap.cosine:.3f} against {path}{explained})"
 
 
-def _update_symptom(verdict: Verdict, explained: str) -> str:
+def _update_symptom(verdict: Fault, explained: str) -> str:
     gap = verdict.gap
     if verdict.kind == "nonfinite":
         return "became NaN or infinite in the update"
@@ -67,7 +67,7 @@ def _update_symptom(verdict: Verdict, explained: str) -> str:
     return f"got an update that is {percent(gap.error)} off a float64 copy's ({figures})"
 
 
-def explanation(cause: Cause, verdict: Verdict, others: int) -> list[str]:
+def explanation(cause: Cause, verdict: Fault, others: int) -> list[str]:
     """The lines under a headline."""
     place = [cause.operation, cause.location and shorten(cause.location), cause.module and f"in {cause.module}"]
     where = ", ".join(filter(None, place)).removeprefix("in ")

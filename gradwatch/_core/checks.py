@@ -9,9 +9,9 @@ from typing import Generic, Protocol, TypeVar
 from gradwatch._core.causes import SENTINEL, Cause
 from gradwatch._core.errors import contained
 from gradwatch._core.options import Options
-from gradwatch._core.records import Notice, Skipped
+from gradwatch._core.records import Notice
 from gradwatch._numerics.gap import Gap, Kind
-from gradwatch._numerics.verdict import Verdict
+from gradwatch._numerics.verdict import Fault, Unchecked, Verdict
 
 Recording = TypeVar("Recording")
 Checked = TypeVar("Checked", contravariant=True)
@@ -23,7 +23,7 @@ RARE_CHECKS = 50  # a rare check runs at the first checked step, and then once i
 class Finding:
     """Wrong gradients with one cause, in the model's order."""
 
-    faults: Sequence[Verdict]
+    faults: Sequence[Fault]
     cause: Cause
 
     def with_detail(self, detail: str) -> "Finding":
@@ -37,31 +37,24 @@ class Result:
     verdicts: list[Verdict] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
-    skipped: list[Skipped] = field(default_factory=list)
-    """Gaps that the user is told of."""
-    covered: set[str] = field(default_factory=set)
-    """The parameters that were compared, from the loss on, with an independent reference."""
-    uncovered: dict[str, str] = field(default_factory=dict)
-    """By parameter, a reason for missing coverage that is listed, but is worth no notice."""
     scalars: dict[str, float] = field(default_factory=dict)
     """Further curves for the dashboard, by tag."""
-    failed: bool = False
-    """A check ended in an error, so what it would have left uncovered is not known."""
 
     def add(self, other: "Result") -> None:
         self.verdicts += other.verdicts
         self.findings += other.findings
         self.notices += other.notices
-        self.skipped += other.skipped
-        self.covered |= other.covered
-        self.uncovered |= other.uncovered
         self.scalars |= other.scalars
-        self.failed |= other.failed
 
 
-def unmeasured(names: Iterable[str], kind: Kind = "nonfinite", path: str = SENTINEL) -> list[Verdict]:
+def unmeasured(names: Iterable[str], kind: Kind = "nonfinite", path: str = SENTINEL) -> list[Fault]:
     """Faults that were found without a comparison, by default the sentinel's."""
-    return [Verdict(name, path, Gap(math.nan, math.nan, math.nan), math.nan, 0.0, kind) for name in names]
+    return [Fault(name, path, Gap(math.nan, math.nan, math.nan), kind=kind) for name in names]
+
+
+def failure(notice: Notice, names: Iterable[str]) -> Result:
+    """For work that ended in an error, so that what it would have said of these parameters is not known."""
+    return Result([Unchecked(str(notice), tuple(names), quiet=True)], notices=[notice])
 
 
 @dataclass(frozen=True)
@@ -101,13 +94,11 @@ class Row(Generic[Recording]):
 
 
 class Runner(Generic[Recording]):
-    def __init__(self, table: Sequence[Row[Recording]]) -> None:
+    def __init__(self, table: Sequence[Row[Recording]], gives_coverage: bool = False) -> None:
+        """If the table `gives_coverage`, a check that fails leaves every parameter uncovered."""
+        self._gives_coverage = gives_coverage
         self._checks = [(row, row.make()) for row in table]
         self._found_fault: set[str] = set()
-
-    @property
-    def checks(self) -> list[Check[Recording]]:
-        return [check for _, check in self._checks]
 
     def cost(self, request: Request) -> float:
         return sum(row.cost for row, _ in self._checks if self._is_due(row, request))
@@ -115,11 +106,13 @@ class Runner(Generic[Recording]):
     def run(self, recording: Recording, request: Request) -> Result:
         """A check that fails takes neither the others nor the training with it."""
         total = Result()
+
+        def note_failure(notice: Notice) -> None:
+            total.add(failure(notice, request.names if self._gives_coverage else ()))
+
         for row, check in self._checks:
             if self._is_due(row, request):
-                with contained(
-                    f"the {row.name} check", lambda notice: total.add(Result(notices=[notice], failed=True))
-                ):
+                with contained(f"the {row.name} check", note_failure):
                     result = check.run(recording, request)
                     total.add(result)
                     if any(not finding.cause.deliberate for finding in result.findings):

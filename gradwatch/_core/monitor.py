@@ -8,14 +8,15 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from gradwatch._core.checks import RARE_CHECKS, Result
+from gradwatch._core.coverage import Coverage
 from gradwatch._core.errors import NotCheckable, contained, foreign
 from gradwatch._core.options import Options
-from gradwatch._core.outcome import BundleWriter, Coverage, Outcome, conclude
+from gradwatch._core.outcome import BundleWriter, Outcome, conclude
 from gradwatch._core.policy import Action, KnownCauses, Policy, logger
 from gradwatch._core.records import Alert, Notice
 from gradwatch._core.schedule import Schedule
 from gradwatch._core.summary import Summary
-from gradwatch._numerics.verdict import Verdict
+from gradwatch._numerics.verdict import Compared
 
 MOST_NOTICES = 100
 LISTED_PARAMETERS = 20
@@ -44,7 +45,7 @@ class Output(Protocol):
     def plot(
         self,
         step: int,
-        verdicts: Sequence[Verdict],
+        verdicts: Sequence[Compared],
         alerts: Sequence[Alert],
         leads: Sequence[Alert],
         totals: Mapping[str, float] | None,
@@ -70,6 +71,7 @@ class Monitor:
         self._said: set[str] = set()
         self._suspicions: dict[str, Any] = {}
         self._uncovered: dict[str, Any] = {}
+        self._smallest_errors: dict[str, float] = {}
         self._policy = Policy(options, self.notice, speaks=not rank)
         self._causes = KnownCauses()
         self._steps = self._checks = self._checks_at_start = self._checked_steps = self._overflows = 0
@@ -144,8 +146,8 @@ class Monitor:
         if compared and step != self._last_checked:  # once, however many optimizers
             self._checked_steps, self._last_checked = self._checked_steps + 1, step
         self._coverage_sum += share
-        if any(each.cumulative for each in coverages):
-            self._coverage_sum, self._uncovered = share * self._checks, {}
+        for precision, error in (pair for each in coverages for pair in each.smallest_errors.items()):
+            self._smallest_errors[precision] = max(error, self._smallest_errors.get(precision, 0.0))
         self._coverage = self._coverage_sum / self._checks
         for gap in (gap for each in coverages for gap in each.uncovered):
             if gap.reason in self._uncovered or len(self._uncovered) < MOST_REASONS:
@@ -167,6 +169,7 @@ class Monitor:
             "alerts": [dict(vars(alert)) for alert in self.alerts],
             "suspicions": {key: dict(each) for key, each in self._suspicions.items()},
             "uncovered": [dict(each) for each in self._uncovered.values()],
+            "smallest_errors": dict(self._smallest_errors),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -182,6 +185,7 @@ class Monitor:
             self._coverage = self._coverage_sum / max(self._checks, 1)
             self._suspicions = {key: dict(each) for key, each in state.get("suspicions", {}).items()}
             self._uncovered = {each["reason"]: dict(each) for each in state.get("uncovered", ())}
+            self._smallest_errors = dict(state.get("smallest_errors", {}))
             if self.output:
                 self.output.resumed()
 
@@ -220,7 +224,8 @@ class Monitor:
             with self.guard("closing the logs"):
                 output.close()
             summary = self.summary()
-            lines = [f"gradwatch: {summary}; logs in {output.location}", *(f"not covered: {g}" for g in summary.gaps)]
+            lines = [f"gradwatch: {summary}; logs in {output.location}", *summary.sensitivity]
+            lines += [f"not covered: {gap}" for gap in summary.gaps]
             with suppress(OSError, ValueError):  # stderr may be a closed pipe
                 print("\n  ".join(lines), file=sys.stderr)
 
@@ -239,4 +244,5 @@ class Monitor:
             suspicions=list(self._suspicions.values()),
             uncovered=list(self._uncovered.values()),
             every_n_steps=int(self.options.every_n_steps or 0) or None,  # NumPy's integers are not JSON
+            smallest_errors=dict(self._smallest_errors),
         )

@@ -103,11 +103,6 @@ class Options:
         """Whether a gradient that may have been altered on purpose is an alert too."""
         return self.paths != "auto"
 
-    @property
-    def has_independent_path(self) -> bool:
-        """The other paths share kernels with training, so they give no coverage."""
-        return self.paths == "auto" or any(map(self.wants, ("float64", "cpu", "finite_difference")))
-
     def wants(self, path: str) -> bool:
         """Whether this path was asked for on its own. Under "auto", each check decides."""
         return self.reference is not None if path == "reference" else self.paths == "all" or path in self.named_paths

@@ -1,40 +1,23 @@
 """Turns the checks' results for one step into alerts, notices and coverage."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from gradwatch._core.causes import Cause, explanation, headline, percent
 from gradwatch._core.checks import Result
+from gradwatch._core.coverage import Coverage, coverage_of
 from gradwatch._core.options import Options
-from gradwatch._core.records import NOT_SELECTED, Alert, Comparison, Notice, Report, Skipped
+from gradwatch._core.records import Alert, Comparison, Notice, Report, Skipped
 from gradwatch._numerics.tolerances import NOTEWORTHY_PRECISION_LOSS, ONLY_ROUNDING
-from gradwatch._numerics.verdict import Verdict
+from gradwatch._numerics.verdict import Compared, Fault, Passed, Unchecked
 
-_TOO_NOISY = "their gradients are mostly rounding, so a fault would not show. Try them in float32."
-_NOT_INDEPENDENT = 'the chosen paths share kernels with training. Add "float64" to paths=, or use the default.'
-_NOT_REACHED = "no check reached them; the notices say why."
+Judged = TypeVar("Judged", bound=Compared)
 
 
 class BundleWriter(Protocol):
     def write(self, cause: Cause, step: int, rank: int | None) -> list[str]:
         """Returns the line, if any, that tells the user how to reproduce this cause."""
-
-
-@dataclass(frozen=True)
-class Coverage:
-    covered: int
-    uncovered: list[Skipped]
-    cumulative: bool = False
-    """It already counts the earlier checks, as in a rotation of operators."""
-
-    @property
-    def total(self) -> int:
-        return self.covered + sum(len(each.parameters) for each in self.uncovered)
-
-    @property
-    def share(self) -> float:
-        return self.covered / max(self.total, 1)
 
 
 @dataclass(frozen=True)
@@ -44,7 +27,7 @@ class Outcome:
     step: int
     coverage: Coverage | None = None
     """None if no gradient was to be compared, as when the sentinel's finding is all there is."""
-    verdicts: list[Verdict] = field(default_factory=list)
+    verdicts: list[Compared] = field(default_factory=list)
     alerts: list[Alert] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
@@ -54,7 +37,8 @@ class Outcome:
         """`full_names` gives comparisons the names that a wrapped model's `named_parameters()` has."""
         names, coverage = full_names or {}, self.coverage or Coverage(0, [])
         comparisons = [Comparison.of(replace(v, parameter=names.get(v.parameter, v.parameter))) for v in self.verdicts]
-        return Report(comparisons, self.alerts, self.notices, self.skipped, coverage.share, coverage.uncovered)
+        figures = coverage.share, coverage.uncovered, coverage.smallest_errors
+        return Report(comparisons, self.alerts, self.notices, self.skipped, *figures)
 
 
 def conclude(
@@ -67,9 +51,9 @@ def conclude(
     selected: Collection[str] | None = None,
 ) -> Outcome:
     """Coverage is counted over `trained`, the parameters that have a gradient. `params=` has `selected` some."""
-    verdicts = _worst_of_each(result.verdicts)
+    compared = [each for each in result.verdicts if not isinstance(each, Unchecked)]
     alerts: list[Alert] = []
-    notices = [*result.notices, *_precision_loss(verdicts, step)]
+    notices = [*result.notices, *_precision_loss(compared, step)]
     alerted: set[tuple[str, bool]] = set()
     for finding in sorted(result.findings, key=lambda finding: finding.cause.deliberate):
         cause = finding.cause
@@ -94,46 +78,25 @@ def conclude(
             notices.append(Notice(f"{messages[0]}\n  {advice}", "altered_gradient", names, key=key))
             continue
         for fault, message in zip(faults, messages, strict=True):
-            assert fault.kind is not None
             alerted.add((fault.parameter, fault.path == "update"))
             place = cause.operation, cause.module, cause.location
             alerts.append(
                 Alert(fault.kind, step, fault.parameter, fault.path, message, *place, rank or 0, fault.persistent)
             )
     said = {notice.key: notice.at(step) for notice in notices if not _is_ignored(notice, options)}
-    coverage = None if trained is None else _coverage(result, options, trained, selected)
-    return Outcome(
-        step, coverage, verdicts, alerts, list(said.values()), list(dict.fromkeys(result.skipped)), result.scalars
-    )
+    coverage = None if trained is None else coverage_of(result.verdicts, options, trained, selected)
+    unchecked = dict.fromkeys(each for each in result.verdicts if isinstance(each, Unchecked) and not each.quiet)
+    skipped = [Skipped(each.reason, each.path, each.parameters) for each in unchecked]
+    return Outcome(step, coverage, _worst_of_each(compared), alerts, list(said.values()), skipped, result.scalars)
 
 
 def _is_ignored(notice: Notice, options: Options) -> bool:
     return notice.is_suspicion and bool(notice.parameters) and all(map(options.ignores, notice.parameters))
 
 
-def _coverage(result: Result, options: Options, trained: Sequence[str], selected: Collection[str] | None) -> Coverage:
-    reasons = {**result.uncovered, **{name: each.reason for each in result.skipped for name in each.parameters}}
-    sharp = {verdict.parameter for verdict in result.verdicts if not verdict.blind or verdict.negligible}
-    blind = {verdict.parameter for verdict in result.verdicts} - sharp
-    general = next((each.reason for each in result.skipped if not each.parameters), _NOT_REACHED)
-    chosen = set(trained if selected is None else selected)
-    missing: dict[str, list[str]] = {}
-    for name in trained:
-        if name not in chosen:
-            missing.setdefault(NOT_SELECTED, []).append(name)
-        elif name in blind:
-            missing.setdefault(_TOO_NOISY, []).append(name)
-        elif name not in result.covered:
-            missing.setdefault(
-                reasons.get(name, general) if options.has_independent_path else _NOT_INDEPENDENT, []
-            ).append(name)
-    uncovered = [Skipped(reason, None, tuple(names)) for reason, names in missing.items()]
-    return Coverage(len(trained) - sum(map(len, missing.values())), uncovered)
-
-
-def _worst_of_each(verdicts: Sequence[Verdict]) -> list[Verdict]:
+def _worst_of_each(verdicts: Iterable[Judged]) -> list[Judged]:
     """One verdict for each parameter and path, however many operators or backward passes gave one."""
-    worst: dict[tuple[str, str], Verdict] = {}
+    worst: dict[tuple[str, str], Judged] = {}
     for verdict in verdicts:
         other = worst.setdefault((verdict.parameter, verdict.path), verdict)
         if other is not verdict and _severity(verdict) > _severity(other):
@@ -141,23 +104,37 @@ def _worst_of_each(verdicts: Sequence[Verdict]) -> list[Verdict]:
     return list(worst.values())
 
 
-def _severity(verdict: Verdict) -> tuple[bool, bool, bool, float]:
-    return bool(verdict.kind), bool(verdict.sample), not verdict.blind, verdict.excess
+def _severity(verdict: Compared) -> tuple[int, bool, float]:
+    if isinstance(verdict, Fault):
+        return 3, bool(verdict.sample), verdict.excess
+    if verdict.blind:
+        return 0 if verdict.advisory else 2, False, 0.0
+    return 1, verdict.advisory, verdict.excess
 
 
-def _precision_loss(verdicts: Sequence[Verdict], step: int) -> Iterator[Notice]:
-    if lossy := [v for v in verdicts if v.precision_loss and NOTEWORTHY_PRECISION_LOSS < v.gap.error < ONLY_ROUNDING]:
+def _precision_loss(verdicts: Iterable[Compared], step: int) -> Iterator[Notice]:
+    """One notice for each operator that is known to lose the digits, and one for the rest."""
+    by_place: dict[str, list[Passed]] = {}
+    for each in verdicts:
+        if isinstance(each, Passed) and each.precision_loss:
+            if NOTEWORTHY_PRECISION_LOSS < each.gap.error < ONLY_ROUNDING:
+                by_place.setdefault(each.detail, []).append(each)
+    named = {each.parameter for place, lossy in by_place.items() if place for each in lossy}
+    for place, lossy in by_place.items():
+        names = list(dict.fromkeys(each.parameter for each in lossy))
+        if not place and named.issuperset(names):
+            continue
         worst = max(lossy, key=lambda verdict: verdict.gap.error)
+        origin = f"in {place}" if place else "from 16 bits or a saturated sigmoid, tanh or softmax"
         text = (
             f"step {step}: rounding moves the gradient of {worst.parameter} by {percent(worst.gap.error)}, "
-            f"and {len(lossy)} in all by over {percent(NOTEWORTHY_PRECISION_LOSS)}. "
-            "This is precision loss, from 16 bits or a saturated sigmoid, tanh or softmax. If training suffers, "
-            "widen those layers or use a loss that takes logits."
+            f"and {len(names)} in all by over {percent(NOTEWORTHY_PRECISION_LOSS)}. "
+            f"This is precision loss, {origin}. If training suffers, compute that part in a wider dtype."
         )
-        yield Notice(text, "precision_loss", [verdict.parameter for verdict in lossy], key="precision loss")
+        yield Notice(text, "precision_loss", names, key=f"precision loss {place}")
 
 
-def _nearest_first(faults: list[Verdict], cause: Cause) -> list[Verdict]:
+def _nearest_first(faults: list[Fault], cause: Cause) -> list[Fault]:
     """Faults come in the model's order, and a wrong gradient spreads towards the input: the last layer leads."""
     owners = [fault.parameter.rpartition(".")[0] for fault in faults]
     nearest = cause.module if cause.module in owners else next(reversed(owners), None)

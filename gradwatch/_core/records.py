@@ -3,13 +3,13 @@
 import html
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import get_args
 
 from gradwatch._numerics.gap import Kind
-from gradwatch._numerics.tolerances import BLIND_NOISE
-from gradwatch._numerics.verdict import Verdict
+from gradwatch._numerics.tolerances import COARSEST, MARGIN
+from gradwatch._numerics.verdict import Compared
 
 KINDS: tuple[Kind, ...] = get_args(Kind)
 SUSPICIONS = (
@@ -36,7 +36,7 @@ class Comparison:
     """The error over its allowance: above 1 is a fault."""
 
     @classmethod
-    def of(cls, verdict: Verdict) -> "Comparison":
+    def of(cls, verdict: Compared) -> "Comparison":
         gap = verdict.gap
         return cls(verdict.parameter, verdict.path, gap.error, gap.cosine, gap.scale, verdict.noise, verdict.excess)
 
@@ -120,6 +120,8 @@ class Report:
     """The share of gradients compared, from the loss to the parameter, with an independent reference."""
     uncovered: list[Skipped] = field(default_factory=list)
     """What is missing from full coverage, and why."""
+    smallest_errors: dict[str, float] = field(default_factory=dict)
+    """By precision, the smallest relative error that the check would have seen in what it covered."""
 
     def raise_for_alerts(self) -> None:
         """Raises GradientError if a gradient is wrong, and RuntimeError if none could be compared.
@@ -171,7 +173,8 @@ class Report:
         remarks = [alert.message for alert in first_of_each_cause(self.alerts)]
         remarks += [f"notice: {notice}" for notice in self.notices] + [str(each) for each in self.skipped]
         said = {each.reason for each in self.skipped}
-        return remarks + [str(each) for each in self.uncovered if each.reason not in said]
+        remarks += [str(each) for each in self.uncovered if each.reason not in said]
+        return remarks + describe_sensitivity(self.smallest_errors)
 
 
 class GradientError(RuntimeError):
@@ -206,7 +209,14 @@ def _html_row(row: Sequence[str], cell: str) -> str:
 def _verdict(comparison: Comparison) -> str:
     if comparison.excess > 1:
         return "differs"
-    return _TOO_NOISY if comparison.relative_error > BLIND_NOISE or comparison.noise > BLIND_NOISE else "ok"
+    is_noisy = comparison.relative_error > COARSEST or MARGIN * comparison.noise > COARSEST
+    return _TOO_NOISY if is_noisy and not comparison.excess else "ok"
+
+
+def describe_sensitivity(smallest_errors: Mapping[str, float]) -> list[str]:
+    """One line, or none if nothing was covered."""
+    errors = [f"{100 * error:.2g}% in {precision}" for precision, error in sorted(smallest_errors.items())]
+    return [f"smallest error that would have shown: {', '.join(errors)}"] if errors else []
 
 
 def first_of_each_cause(alerts: Sequence[Alert]) -> list[Alert]:

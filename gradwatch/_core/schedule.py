@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from gradwatch._core.options import Options
 
 STARTUP_SECONDS = 5.0  # most wrong gradients are wrong from the start, so early checks are worth more
-LONGEST_WAIT_SECONDS = 600.0  # a check that the budget allows less often than this is too large
 REMEMBERED_SHAPES = 1024
 LARGEST_OVERHEAD = 10.0
 HEADROOM = 0.7  # for costs that no timer sees: a recording makes training fault in fresh memory, and cools its caches
@@ -21,7 +20,7 @@ class Schedule:
         self._spent = {"check": 0.0, "sentinel": 0.0}
         self._earlier = {"training": 0.0, "own": 0.0}
         self._timing: str | None = None
-        self._spent_at_last_check = self._last_cost = self._next_cost = 0.0
+        self._spent_at_last_check = self._last_cost = 0.0
         self._first_step = self._next_early_step = 0
         self._last_checked: int | None = None
         self._owed = True
@@ -46,22 +45,17 @@ class Schedule:
         """Makes the next step a checked one."""
         self._owed = True
 
-    def checked(self, step: int, next_cost: float = 0.0) -> None:
-        """`next_cost` is the expected time of the next check, where that will be a larger one than this."""
+    def checked(self, step: int) -> None:
         earlier_optimizers = self._last_cost if step == self._last_checked else 0.0
         self._owed, self._last_checked = False, step
         self._last_cost = earlier_optimizers + self._spent["check"] - self._spent_at_last_check
-        self._next_cost, self._spent_at_last_check = max(self._last_cost, next_cost), self._spent["check"]
+        self._spent_at_last_check = self._spent["check"]
         self._next_early_step = step + max(1, step - self._first_step)
-
-    def fits(self, seconds: float) -> bool:
-        """Whether a check of this length is worth having at all."""
-        return bool(self._interval) or seconds <= max(STARTUP_SECONDS, self._budget * LONGEST_WAIT_SECONDS)
 
     def forecast(self, step: int) -> float:
         """The step at which the next check becomes affordable, if steps go on at their mean pace."""
         per_step = self._earned() / (step - self._first_step + 1)
-        wait = (self._next_cost + self._spent["check"] - self._earned()) / max(per_step, 1e-12)
+        wait = (self._last_cost + self._spent["check"] - self._earned()) / max(per_step, 1e-12)
         early = max(self._next_early_step, step + wait - STARTUP_SECONDS / max(per_step, 1e-12))
         return max(step + 1, math.ceil(min(step + wait, early)))
 
@@ -75,7 +69,7 @@ class Schedule:
         new_shapes = shapes not in self._shapes and len(self._shapes) < REMEMBERED_SHAPES
         if new_shapes or step >= self._next_early_step:
             balance += STARTUP_SECONDS
-        return balance >= self._next_cost * (0.5 if new_shapes else 1)
+        return balance >= self._last_cost * (0.5 if new_shapes else 1)
 
     @contextmanager
     def timing(self, account: str) -> Iterator[None]:

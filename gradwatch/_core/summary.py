@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
 from gradwatch._core.causes import percent
+from gradwatch._core.records import describe_sensitivity
 from gradwatch._core.schedule import LARGEST_OVERHEAD, STARTUP_SECONDS
 
 LEAST_COVERAGE = 0.9  # below this, a run without alerts is not called healthy
@@ -43,6 +44,8 @@ class Summary:
     uncovered: list[Uncovered] = field(default_factory=list)
     """What is missing from full coverage."""
     every_n_steps: int | None = None
+    smallest_errors: dict[str, float] = field(default_factory=dict)
+    """By precision, the smallest relative error that every check would have seen in what it covered."""
 
     @property
     def verdict(self) -> Literal["alerts", "healthy", "unchecked"]:
@@ -58,6 +61,10 @@ class Summary:
     def gaps(self) -> list[str]:
         """`uncovered`, in words."""
         return [f"{some_of(gap['parameters'][:3], gap['count'])}: {gap['reason']}" for gap in self.uncovered]
+
+    @property
+    def sensitivity(self) -> list[str]:
+        return describe_sensitivity(self.smallest_errors)
 
     @property
     def other_notices(self) -> list[str]:

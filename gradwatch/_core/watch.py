@@ -69,7 +69,7 @@ class Watch(ABC):
     def finish(self, failed: bool) -> None:
         """`close`, for a run that may have `failed`: then nothing waits for other ranks or pending checks."""
         self._failed = failed
-        with suppress(Stop):  # a last background check may ask for it
+        with suppress(Stop):  # a last reading may ask for it
             self.close()
 
     def __enter__(self) -> "Watch":

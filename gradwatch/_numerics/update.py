@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
-from gradwatch._numerics.gap import Gap, Vector, norm, ratio
-from gradwatch._numerics.tolerances import STEADY, floor
-from gradwatch._numerics.verdict import Verdict
+from gradwatch._numerics.gap import Gap, Vector, norm
+from gradwatch._numerics.verdict import Compared, Fault, decide
 
 PATH = "update"
 
 
 def judge_update(
     name: str, before: Vector, after: Vector, expected: Vector, unit: float, spread: Callable[[], float]
-) -> Verdict:
+) -> Compared:
     """Compares the movement `after - before` with `expected - before`.
 
     Storing a weight w rounds it, so the error is  || max(|after - expected| - 2 * unit * |w|, 0) ||.
@@ -20,14 +20,11 @@ def judge_update(
     called only for an error above the floor.
     """
     whole = Gap.between(after - before, expected - before)
-    rounding = (abs(before) + abs(after)) * unit
-    gap = Gap(whole.norm, whole.reference_norm, norm((abs(after - expected) - rounding).clip(min=0)))
-    verdict = Verdict(name, PATH, gap, math.nan, floor(unit))
     if not math.isfinite(whole.norm):
-        return Verdict(name, PATH, whole, math.nan, floor(unit), "nonfinite")
-    if gap.error <= verdict.allowance:
-        return verdict
-    noise = spread()
-    if gap.distance <= STEADY * noise:
-        return verdict.as_rounding(noise=ratio(noise, gap.reference_norm))
-    return Verdict(name, PATH, whole, math.nan, floor(unit)).as_fault(ratio(noise, gap.reference_norm), persistent=None)
+        return decide(name, PATH, whole, unit)
+    rounding = (abs(before) + abs(after)) * unit
+    gap = replace(whole, distance=norm((abs(after - expected) - rounding).clip(min=0)))
+    verdict = decide(name, PATH, gap, unit)
+    if verdict.kind:
+        verdict = decide(name, PATH, gap, unit, spread())
+    return replace(verdict, gap=whole, kind=whole.kind) if isinstance(verdict, Fault) else verdict

@@ -8,7 +8,7 @@ from gradwatch._core.causes import SENTINEL
 from gradwatch._core.checks import unmeasured
 from gradwatch._core.records import Alert
 from gradwatch._numerics.update import PATH as UPDATE
-from gradwatch._numerics.verdict import Verdict
+from gradwatch._numerics.verdict import Compared
 from gradwatch._reporting.thinning import ThinnedCurve, Thinning, Write
 
 # TensorBoard opens on its cards in alphabetical order, so digits put these three first.
@@ -40,7 +40,7 @@ class Curves:
         self._step = self._counted_step = -1
         self._alerts: int | None = None
         self._totals: dict[str, float] = {}
-        self._worst_by_path: dict[str, Verdict] = {}
+        self._worst_by_path: dict[str, Compared] = {}
         self._error_by_parameter: dict[str, float] = {}
 
     def sentinel(self, step: int, values: Mapping[str, float]) -> None:
@@ -69,7 +69,7 @@ class Curves:
         self._counts.add(self._counted_step, values, self._alerts or 0, faulty=bool(self._alerts))
 
     def check(
-        self, step: int, verdicts: Sequence[Verdict], alerts: Sequence[Alert], totals: Mapping[str, float]
+        self, step: int, verdicts: Sequence[Compared], alerts: Sequence[Alert], totals: Mapping[str, float]
     ) -> None:
         if step > self._step:
             self._step, self._totals, self._worst_by_path, self._error_by_parameter = step, {}, {}, {}
@@ -102,7 +102,7 @@ class Curves:
         self._write(step, {**values, "threshold": 1.0})
         self._mirror(step, {**(self._recent[-1][1] if self._recent else {}), **values})
 
-    def _follow_parameters(self, verdicts: Sequence[Verdict], alerted: Sequence[str], excess: float) -> None:
+    def _follow_parameters(self, verdicts: Sequence[Compared], alerted: Sequence[str], excess: float) -> None:
         """Parameters spread over the model's depth, and then those that go wrong, the nearest to the cause first."""
         if room := WATCHED_PARAMETERS - len(self._watched):
             names = list(dict.fromkeys(each.parameter for each in verdicts))
@@ -120,7 +120,7 @@ class Curves:
             self._parameters.add(self._step, series, excess, faulty=excess > 1)
 
 
-def _excess(verdict: Verdict) -> float:
+def _excess(verdict: Compared) -> float:
     """A fault that was found without a comparison has none of its own, and must still lie above the threshold."""
     excess = verdict.excess
     return (LARGEST_EXCESS if verdict.kind else 0.0) if math.isnan(excess) else min(excess, LARGEST_EXCESS)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
-from gradwatch._numerics.verdict import Verdict
+from gradwatch._numerics.verdict import Fault
 from gradwatch._reporting.axes import step_ticks
 from gradwatch._reporting.events import Picture
 from gradwatch._reporting.heat_map import COLOURS, LEGEND, UNCHECKED, WRONG, Grid
@@ -143,7 +143,7 @@ def heat_map(whole: Grid) -> Picture:
     return sheet.picture()
 
 
-def scatter(verdict: Verdict, step: int) -> Picture:
+def scatter(verdict: Fault, step: int) -> Picture:
     assert verdict.sample is not None
     values = np.array(verdict.sample, float)
     finite = np.isfinite(values).all(axis=0)

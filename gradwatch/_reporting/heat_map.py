@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gradwatch._core.records import Alert
 from gradwatch._numerics.update import PATH as UPDATE
-from gradwatch._numerics.verdict import Verdict
+from gradwatch._numerics.verdict import Compared
 
 MOST_COLUMNS = 96
 
@@ -29,7 +29,7 @@ LEGEND = {
 }
 
 
-def levels(verdicts: Iterable[Verdict], alerts: Iterable[Alert]) -> dict[str, int]:
+def levels(verdicts: Iterable[Compared], alerts: Iterable[Alert]) -> dict[str, int]:
     """One step's level for each parameter."""
     found: dict[str, int] = {}
     for verdict in verdicts:

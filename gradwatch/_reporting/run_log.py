@@ -10,7 +10,7 @@ from functools import partial
 from gradwatch._core.errors import contained
 from gradwatch._core.records import Alert, Notice
 from gradwatch._core.summary import Summary
-from gradwatch._numerics.verdict import Verdict
+from gradwatch._numerics.verdict import Compared, Fault
 from gradwatch._reporting import alert_log, drawing, events, heat_map, layer_log, summary, tables, wording
 from gradwatch._reporting.curves import VERDICT, Curves
 from gradwatch._reporting.drawing_times import DrawingTimes
@@ -101,7 +101,7 @@ class RunLog:
     def plot(
         self,
         step: int,
-        verdicts: Sequence[Verdict],
+        verdicts: Sequence[Compared],
         alerts: Sequence[Alert],
         leads: Sequence[Alert],
         totals: Mapping[str, float] | None,
@@ -210,8 +210,8 @@ def _standing(current: Summary) -> tuple[str, int]:
     return current.verdict, len(current.doubts)
 
 
-def _sampled_fault(lead: Alert, alerts: Sequence[Alert], verdicts: Sequence[Verdict]) -> Verdict | None:
+def _sampled_fault(lead: Alert, alerts: Sequence[Alert], verdicts: Sequence[Compared]) -> Fault | None:
     """Of the faults that share the lead's cause, the nearest to it whose values were kept."""
-    sampled = {(verdict.parameter, verdict.path): verdict for verdict in verdicts if verdict.sample}
+    sampled = {(each.parameter, each.path): each for each in verdicts if isinstance(each, Fault) and each.sample}
     same_cause = ((alert.parameter, alert.path) for alert in alerts if cause_of(alert) == cause_of(lead))
     return next((sampled[key] for key in same_cause if key in sampled), None)

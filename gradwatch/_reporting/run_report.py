@@ -57,7 +57,7 @@ class RunReport:
 
     def __str__(self) -> str:
         totals = self.totals
-        blocks = [[f"{self.folder}: {self.headline}", str(totals), *self.caveats, *self.thinning]]
+        blocks = [[f"{self.folder}: {self.headline}", str(totals), *totals.sensitivity, *self.caveats, *self.thinning]]
         for number, cause in enumerate(self.causes, 1):
             heading, parameters = f"Cause {number}: {_heading(cause)}", f"parameters: {list_names(cause.parameters, 5)}"
             blocks.append([heading, parameters, *cause.message.split("\n"), f"next: {wording.next_step(cause)}"])

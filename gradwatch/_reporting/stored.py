@@ -31,7 +31,7 @@ def parse(text: bytes, record: type[Record], source: str) -> Record:
         raise ValueError(f"{source} has format version {values['version']!r}; upgrade gradwatch to read it")
     found = {}
     for field in fields(record):  # type: ignore[arg-type]
-        found[field.name] = values.get(field.name, [] if field.default_factory is list else None)
+        found[field.name] = values.get(field.name, field.default_factory() if callable(field.default_factory) else None)
         if not _fits(found[field.name], field.type):
             raise Damaged(f"{source} has no valid {field.name!r}")
     return record(**found)
@@ -43,6 +43,8 @@ def _fits(value: object, kind: Any) -> bool:
         return value in arguments
     if origin is list:
         return isinstance(value, list) and all(_fits(item, arguments[0]) for item in value)
+    if origin is dict:
+        return isinstance(value, dict) and all(_fits(item, arguments[1]) for item in value.values())
     if is_typeddict(kind):
         keys = kind.__annotations__.items()
         return isinstance(value, dict) and all(key in value and _fits(value[key], each) for key, each in keys)

@@ -1,6 +1,5 @@
 """The checks of a run, stage by stage: after each backward pass, before each update, and after it."""
 
-import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,7 +15,7 @@ from gradwatch._torch import devices
 from gradwatch._torch.capture.intercept import unheard
 from gradwatch._torch.capture.steps import Scaler
 from gradwatch._torch.capture.window import Window
-from gradwatch._torch.checker import Checker, settled
+from gradwatch._torch.checker import Checker
 from gradwatch._torch.checks import AROUND_UPDATE, BEFORE_UPDATE
 from gradwatch._torch.checks.update import Update
 from gradwatch._torch.distributed import digests
@@ -30,7 +29,7 @@ class StepChecks:
 
     def __init__(self, model: Model, monitor: Monitor) -> None:
         self._model, self._monitor = model, monitor
-        self._checker = Checker(model, monitor.options, monitor.schedule.fits, self._on_recording)
+        self._checker = Checker(model, monitor.options, self._on_recording)
         self._before_update, self._around_update = Runner(BEFORE_UPDATE), Runner(AROUND_UPDATE)
         self._windows: dict[int, Window] = {}
         self._total = Result()
@@ -47,20 +46,12 @@ class StepChecks:
     def has_recorded(self) -> bool:
         return self.is_recording and self._checker.passes > 0
 
-    @property
-    def pending(self) -> bool:
-        return bool(self._afterwards) or any(check.pending for check in self._checker.background)
-
-    @property
-    def next_seconds(self) -> float:
-        return self._checker.next_seconds
-
-    def begin(self, step: int, parameters: Mapping[int, Mapping[str, Tensor]], just_updated: Sequence[int]) -> None:
+    def begin(self, parameters: Mapping[int, Mapping[str, Tensor]], just_updated: Sequence[int]) -> None:
         with unheard():
             self._windows = {key: self._window(own) for key, own in parameters.items()}
             for key in filter(self._windows.__contains__, just_updated):
                 self._windows[key].start()
-            recorder = self._checker.begin(step, self._monitor.rare_checks_are_due)
+            recorder = self._checker.begin(self._monitor.rare_checks_are_due)
         recorder.may_give_up = True
         recorder.open()
 
@@ -82,11 +73,7 @@ class StepChecks:
     def around_backward(self, run: Callable[[], Any]) -> Any:
         places = devices.accelerators(self._model.parameters().values())
         self._on_windows(Window.before_backward, places)
-        start = time.perf_counter()
         result = run()
-        for device in places:
-            devices.wait(device)
-        self._checker.backward_seconds = time.perf_counter() - start
         self._on_windows(Window.after_backward, ())
         return result
 
@@ -137,18 +124,16 @@ class StepChecks:
 
     def conclude(self, step: int, result: Result) -> Outcome:
         """The step's outcome, with its coverage. Of `result`, only the findings and the notices are new."""
-        total, self._total = settled(self._total), Result()
+        total, self._total = self._total, Result()
         total.findings, total.notices = result.findings, result.notices
         trained = [name for name in self._model.parameters() if name in self._checker.trained]
         outcome = self._monitor.conclude(step, total, trained, self._checker.request.names)
         self._monitor.schedule.charge(self._checker.take_seconds())
-        return replace(
-            outcome, coverage=outcome.coverage and replace(outcome.coverage, cumulative=self._checker.samples)
-        )
+        return outcome
 
     @property
     def is_concluded(self) -> bool:
-        return not (self._total.verdicts or self._total.skipped)
+        return not self._total.verdicts
 
     def enter_update(self, key: int, optimizer: Optimizer | None) -> Result:
         update = Update(self._model, optimizer, self._windows[key].parameters, self._afterwards)
@@ -172,7 +157,3 @@ class StepChecks:
                     raise NotCheckable("the optimizer evaluates the loss several times in a step.")
                 result.add(judge())
         return result
-
-    def finished(self, wait: bool) -> list[Outcome]:
-        late = [each for check in self._checker.background for each in check.finished(wait)]
-        return [self._monitor.conclude(step, result) for step, result in late]

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
@@ -19,7 +19,6 @@ from gradwatch._core.errors import attempt, foreign
 from gradwatch._numerics.tolerances import TF32_UNIT
 
 CPU = torch.device("cpu")
-CPU_REFERENCE_SLOWDOWN = 100  # a ResNet-50 step takes 300 times as long in float64 on 16 cores as on an H200
 SLOW_FLOAT64 = 4  # times the CPU's time; below that, moving the tensors costs more than it saves
 _UNITS = {"tf32": TF32_UNIT, "bf16": 2.0**-8}
 
@@ -124,6 +123,16 @@ def free_bytes(device: torch.device) -> float:
     return _row(device).free_bytes(_module(device), device)
 
 
+def recently_free_bytes(device: torch.device) -> float:
+    """For work on every kernel. Asking the system takes as long as a kernel does."""
+    return _free_bytes_at(device, int(time.monotonic() * 100)) if device.type == "cpu" else free_bytes(device)
+
+
+@lru_cache(1)
+def _free_bytes_at(device: torch.device, tick: int) -> float:
+    return free_bytes(device)
+
+
 def generator(device: torch.device) -> Any:
     """The device's global generator: anything with `get_state` and `set_state`, and the same object each time."""
     return _generator(indexed(device))
@@ -184,11 +193,11 @@ class Waits:
     """The total so far, for a timer to subtract."""
 
     @classmethod
-    def for_stream(cls, device: torch.device) -> None:
-        if device.type not in ("cpu", "meta"):
-            start = time.perf_counter()
-            _reach(torch.accelerator.current_stream(device).record_event())
-            cls.seconds += time.perf_counter() - start
+    def for_transfer(cls, transfer: "Transfer") -> Tensor:
+        start = time.perf_counter()
+        tensor = transfer.wait()
+        cls.seconds += time.perf_counter() - start
+        return tensor
 
 
 def _reach(event: torch.Event | None) -> None:

@@ -129,7 +129,7 @@ class TorchWatch(Watch):
                 self._steps.move_inside_other_hooks()
                 held = {id(each): parameters_of(each) for each in self._steps.adopted}
                 named = {key: dict(zip(self.model.names_of(own), own, strict=True)) for key, own in held.items()}
-                self._checks.begin(step, named, self._turns.since_backward)
+                self._checks.begin(named, self._turns.since_backward)
 
     def end(self) -> None:
         if self._checks.is_recording:
@@ -262,21 +262,15 @@ class TorchWatch(Watch):
                     found = result if each.is_current else Result()
                     self._every_step.explain(each, found)
                     outcomes += [] if each.is_current else [monitor.conclude(each.step, found)]
-        if (
-            is_checked
-            or self._turns.steps in (0, UNCHANGED_STEPS)
-            or checks.pending
-            or result.findings
-            or result.notices
-        ):
+        if is_checked or self._turns.steps in (0, UNCHANGED_STEPS) or result.findings or result.notices:
             with monitor.guard("concluding a check", "check"):
                 outcomes += self._conclude(step, result, is_checked)
         if is_checked:
-            monitor.schedule.checked(step, checks.next_seconds)
+            monitor.schedule.checked(step)
         if self._ranks:
             with monitor.guard("hearing from the other ranks", "check" if is_checked else "sentinel"):
                 forecast = monitor.schedule.forecast(step) if is_checked else 0
-                message = Message(outcomes, is_checked, forecast, is_checked or checks.pending, digests)
+                message = Message(outcomes, is_checked, forecast, is_checked, digests)
                 reply = self._ranks.agree(
                     step, message, self._is_due or self._every_step.acts, any(s.spoiled for s in seen)
                 )
@@ -307,7 +301,7 @@ class TorchWatch(Watch):
             )
 
     def _conclude(self, step: int, result: Result, is_checked: bool) -> list[Outcome]:
-        outcomes, is_last = self._checks.finished(wait=False), self._turns.is_complete
+        outcomes, is_last = list[Outcome](), self._turns.is_complete
         if is_last and (is_checked or self._turns.steps in (0, UNCHANGED_STEPS)):
             held = set(map(id, self._every_step.optimized()))
             held.update(id(each) for optimizer in self._steps.adopted for each in parameters_of(optimizer))
@@ -320,7 +314,7 @@ class TorchWatch(Watch):
 
     def _keep(self, step: int, result: Result) -> None:
         """What calls for an action waits for the next update."""
-        if result.verdicts or result.notices or result.skipped:
+        if result.verdicts or result.notices:
             outcome = self._monitor.conclude(step, result)
             waits = self._monitor.rank or outcome.alerts or any(notice.is_suspicion for notice in outcome.notices)
             self._late.append(outcome) if waits else self._monitor.settle([outcome])
@@ -347,7 +341,7 @@ class TorchWatch(Watch):
         if not self._failed and passes > (max(1, 2 * self._turns.most_passes) if self._every_step.optimizers else 0):
             self._say_that_nothing_steps()
         with self._monitor.guard("finishing the last checks", "check"):
-            outcomes += [*self._every_step.read_the_rest(), *self._checks.finished(wait=not self._failed)]
+            outcomes += self._every_step.read_the_rest()
         if self._ranks:
             with self._monitor.guard("hearing from the other ranks", "check"):
                 outcomes = self._ranks.close(outcomes, self._failed)

@@ -1,6 +1,6 @@
 """`gradwatch.check` for PyTorch."""
 
-from dataclasses import replace
+import math
 from functools import partial
 from typing import Any
 
@@ -10,17 +10,16 @@ from torch import nn
 from gradwatch._core.checks import Result, Runner
 from gradwatch._core.options import LossFunction, Options
 from gradwatch._core.outcome import BundleWriter, conclude
-from gradwatch._core.records import Report, Skipped
+from gradwatch._core.records import Report
+from gradwatch._numerics.verdict import Unchecked
 from gradwatch._torch import devices, private
 from gradwatch._torch.capture.recorder import Recorder
 from gradwatch._torch.capture.window import Window
-from gradwatch._torch.checker import Checker, settled
+from gradwatch._torch.checker import Checker
 from gradwatch._torch.checks import BEFORE_UPDATE
 from gradwatch._torch.model import Model
 from gradwatch._torch.replay.rerun import MicroBatch, loss_in, own_copy
 from gradwatch._torch.replay.sandbox import Sandbox
-
-MOST_TURNS = 1000  # of a rotation of operators
 
 
 def check(
@@ -38,32 +37,22 @@ def check(
 
 
 def check_once(model: Model, part: MicroBatch, options: Options) -> tuple[Result, list[str]]:
-    """Also returns the parameters that have a gradient. With sampled operators, it takes a whole rotation."""
+    """Also returns the parameters that have a gradient."""
     parameters = model.parameters()
     if symbol := private.missing_features().get(private.RECORDING):
-        return Result(skipped=[Skipped(f"this torch lacks {symbol}. Upgrade gradwatch.")]), list(parameters)
-    window, total = Window(model, parameters), Result()
-    checker = Checker(model, replace(options, every_n_steps=1), on_recording=window.add)  # whatever it costs
-    for _ in range(MOST_TURNS):
-        recorder = checker.begin(0, thorough=True)
-        try:
-            _run(model, part, recorder)
-            window.hidden, window.stale_cast = recorder.with_hidden_parameters, recorder.casts.stale
-            starts_over = checker.must_start_over
-        finally:
-            checker.end()
-        if starts_over:
-            continue
-        total.uncovered = {}
-        total.add(checker.take())
-        for background in checker.background:
-            for _, late in background.finished(wait=True):
-                total.add(late)
-        if not checker.samples or checker.rotation.rounds or not checker.passes or options.scope == "step":
-            break
+        return Result([Unchecked(f"this torch lacks {symbol}. Upgrade gradwatch.")]), list(parameters)
+    window = Window(model, parameters)
+    checker = Checker(model, options, window.add, most_bytes=math.inf)
+    recorder = checker.begin(thorough=True)
+    try:
+        _run(model, part, recorder)
+        window.hidden, window.stale_cast = recorder.with_hidden_parameters, recorder.casts.stale
+    finally:
+        checker.end()
+    result = checker.take()
     window.passes, window.micro_batches = [], [part]
-    total.add(Runner(BEFORE_UPDATE).run(window, checker.request))
-    return settled(total), [name for name in parameters if name in checker.trained]
+    result.add(Runner(BEFORE_UPDATE).run(window, checker.request))
+    return result, [name for name in parameters if name in checker.trained]
 
 
 def _run(model: Model, part: MicroBatch, recorder: Recorder) -> None:

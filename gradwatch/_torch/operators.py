@@ -1,4 +1,4 @@
-"""The one table of what is known about torch's operators. An operator without a row is checked whole."""
+"""The one table of what is known about torch's operators."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from torch import Tensor
 from gradwatch._torch import private
 from gradwatch._torch.tensors import tensors_in
 
-Rows = Literal["elementwise", "last_dim", "batch", "channel", "linear", "addmm", "matmul", "conv", "embedding", "loss"]
+Shrinks = Literal["all", "lookup", "not channels", "not space"]
 Argument = tuple[int, str]
 """A position, and the keyword for it."""
 
@@ -32,8 +32,13 @@ class Operator:
     """It is Python code made of other operators, which are recorded in its place."""
     random: bool = False
     dropout: Argument | None = None
-    rows: Rows | None = None
-    """How it can be cut into parts that do not affect each other."""
+    elementwise: bool = False
+    shrinks: Shrinks | None = None
+    """Along which dimensions its formula stays the same on a corner of its inputs. A lookup's indices wrap around."""
+    saturates: bool = False
+    """Its backward pass works from a rounded output, and so loses a derivative near zero."""
+    unobserved: bool = False
+    """It would round in another way under a dispatch mode, so it is judged as a whole."""
     moves: bool = False
     """It only selects, copies or reshapes."""
     cast: bool = False
@@ -75,31 +80,40 @@ _ROWS = [
         random=True,
         dropout=(1, "p"),
     ),
-    _rows("scaled_dot_product_attention", dropout=(4, "dropout_p"), rows="batch", family="matmul"),
+    _rows("scaled_dot_product_attention", dropout=(4, "dropout_p"), shrinks="all", family="matmul"),
     _rows("lstm gru rnn_tanh rnn_relu", random=True, family="rnn", vendor=True),
     _rows("gumbel_softmax fractional_max_pool2d fractional_max_pool3d", random=True),
     _rows("fractional_max_pool2d_with_indices fractional_max_pool3d_with_indices", random=True),
-    _rows("relu gelu silu mish elu leaky_relu softplus hardtanh hardswish rsub truediv dropout", rows="elementwise"),
-    _rows("layer_norm rms_norm softmax log_softmax", rows="last_dim"),
+    _rows(
+        "relu gelu silu mish elu leaky_relu softplus hardtanh hardswish rsub truediv dropout masked_fill",
+        elementwise=True,
+    ),
+    _rows(
+        "tanh sigmoid gelu silu mish elu selu celu softplus logsigmoid log_sigmoid erf erfc tanhshrink", saturates=True
+    ),
+    _rows(
+        "layer_norm rms_norm batch_norm instance_norm softmax log_softmax logsumexp linear addmm matmul mm bmm baddbmm "
+        "einsum conv1d conv2d conv3d sum mean var std norm linalg_vector_norm normalize cumsum mse_loss l1_loss "
+        "binary_cross_entropy_with_logits",
+        shrinks="all",
+    ),
     _rows(
         "max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d "
-        "adaptive_avg_pool3d interpolate bmm grid_sample pixel_shuffle pixel_unshuffle",
-        rows="batch",
+        "adaptive_avg_pool3d interpolate",
+        shrinks="not space",
     ),
-    _rows("batch_norm instance_norm", rows="channel", vendor=True),
-    _rows("linear", rows="linear"),
-    _rows("addmm", rows="addmm"),
-    _rows("matmul mm", rows="matmul"),
-    _rows("conv1d conv2d conv3d", rows="conv"),
-    _rows("embedding", rows="embedding"),
-    _rows("cross_entropy nll_loss", rows="loss"),
+    _rows("group_norm pixel_shuffle conv_transpose1d conv_transpose2d conv_transpose3d", shrinks="not channels"),
+    _rows(
+        "embedding cross_entropy nll_loss gather take_along_dim index_select index_add scatter_add", shrinks="lookup"
+    ),
+    _rows("prod cumprod", unobserved=True),
     _rows(
         "view view_as reshape reshape_as flatten unflatten transpose permute t T mT squeeze unsqueeze expand expand_as "
         "contiguous clone split split_with_sizes chunk unbind narrow select getitem cat concat stack movedim swapaxes "
         "repeat roll flip copy setitem",
         moves=True,
     ),
-    _rows("to type type_as float half bfloat16 double cfloat cpu cuda xpu", cast=True, moves=True, rows="elementwise"),
+    _rows("to type type_as float half bfloat16 double cfloat cpu cuda xpu", cast=True, moves=True),
     _rows("topk kthvalue", dim=(2, "dim")),
     _rows("sort max min median nanmedian mode cummax cummin", dim=(1, "dim")),
     _rows(
@@ -145,7 +159,9 @@ def named(name: str) -> Operator:
     packet: Any = getattr(torch.ops.aten, name, None) or getattr(torch.ops.aten, f"{name}_", None)
     tags = [getattr(packet, each).tags for each in packet.overloads()] if private.is_library_operator(packet) else []
     if any(torch.Tag.pointwise in each for each in tags) and "dim" not in traits and name != "prelu":
-        traits.setdefault("rows", "elementwise")
+        traits["elementwise"] = True
+    if traits.get("elementwise"):
+        traits["shrinks"] = "all"
     if any(torch.Tag.nondeterministic_seeded in each for each in tags):
         traits["random"] = True
     return Operator(name, **traits)

@@ -21,9 +21,9 @@ __all__ = ["TorchDispatchMode", "tree_flatten", "tree_leaves", "tree_unflatten"]
 # The attributes that are patched, as "owner:name".
 ENGINE = "torch.autograd:_engine_run_backward"
 """Called as (roots, root gradients, retain_graph, create_graph, inputs, ..., accumulate_grad=)."""
-_APPLY_IS_PYTHON = isinstance(vars(torch.autograd.Function).get("apply"), classmethod)
-FUNCTION_APPLY = f"torch.autograd.function.{'_SingleLevelFunction' if _APPLY_IS_PYTHON else 'Function'}:apply"
-"""Below `Function.apply` where there is such a place, since users often bind that to a name at import."""
+FUNCTION_CONTEXT = "torch.autograd.function.BackwardCFunction:__init__"
+"""Each `Function.apply` makes its context, and only then looks up `forward`. Users often bind `apply` at import, and
+from torch 2.14 it is written in C++, so it cannot be patched itself."""
 EVAL_FRAME = "torch._dynamo.eval_frame:_maybe_set_eval_frame"
 """Called as compiled code is entered and left."""
 TOTAL_NORM = "torch.nn.utils.clip_grad:_get_total_norm"
@@ -40,10 +40,11 @@ COMPILED_GRAPH = "CompiledFunction"
 RECORDING = "recording a step"
 FEATURES = {
     RECORDING: (
-        *(ENGINE, FUNCTION_APPLY, "torch._C:_current_graph_task_id", "torch._C:_DisableTorchDispatch"),
+        *(ENGINE, FUNCTION_CONTEXT, "torch._C:_current_graph_task_id", "torch._C:_DisableTorchDispatch"),
         *("torch._C:_push_on_torch_function_stack", "torch._C:_pop_torch_function_stack"),
         *("torch._C:_len_torch_function_stack", "torch._C:_get_function_stack_at"),
         *("torch._C._autograd:_top_saved_tensors_default_hooks", "torch._C:_are_functorch_transforms_active"),
+        *("torch._C:_push_on_torch_dispatch_stack", "torch._C:_pop_torch_dispatch_stack"),
     ),
     "comparing compiled code with eager mode": (EVAL_FRAME, "torch._dynamo.eval_frame:skip_code"),
     "reusing the norm that clipping computes": (TOTAL_NORM,),
@@ -170,8 +171,17 @@ def without_dispatch_modes() -> AbstractContextManager[None]:
     return cast(AbstractContextManager[None], torch._C._DisableTorchDispatch() if modes else nullcontext())
 
 
-def in_dispatch_mode(kind: type) -> bool:
-    return any(type(torch._C._get_dispatch_stack_at(i)) is kind for i in range(torch._C._len_torch_dispatch_stack()))
+def dispatch_modes() -> list[Any]:
+    """This thread's stack, from the bottom."""
+    return [torch._C._get_dispatch_stack_at(index) for index in range(torch._C._len_torch_dispatch_stack())]
+
+
+def set_dispatch_modes(modes: Sequence[Any]) -> None:
+    """Unlike entering a mode, this sets no flag that another thread's compiler reads."""
+    for mode in reversed(dispatch_modes()):
+        torch._C._pop_torch_dispatch_stack(getattr(mode, "_mode_key", None))
+    for mode in modes:
+        torch._C._push_on_torch_dispatch_stack(mode)
 
 
 def other_dispatch_modes_off() -> AbstractContextManager[object]:
@@ -239,6 +249,7 @@ def qualified_name(operator: Any) -> str:
     return str(getattr(operator, "overloadpacket", operator)._qualified_op_name)
 
 
+@cache
 def written_arguments(operator: Any) -> list[tuple[int, str]]:
     """The position and name of each argument that a library operator writes to."""
     overload = operator if isinstance(operator, torch._ops.OpOverload) else getattr(operator, operator.overloads()[0])
@@ -246,10 +257,31 @@ def written_arguments(operator: Any) -> list[tuple[int, str]]:
     return [(index, each.name) for index, each in arguments if each.alias_info and each.alias_info.is_write]
 
 
-def argument(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], name: str) -> Any:
-    """An aten operator's argument by name; None if it has none or it was left out."""
-    names = [each.name for each in operator._schema.arguments]
-    return {**dict(zip(names, args, strict=False)), **kwargs}.get(name)
+def named_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that an aten operator was given."""
+    return {**dict(zip(_argument_names(operator), args, strict=False)), **kwargs}
+
+
+@cache
+def _argument_names(operator: Any) -> list[str]:
+    return [each.name for each in operator._schema.arguments]
+
+
+def function_of(context: Any) -> type:
+    return cast(type, context._forward_cls)
+
+
+def running_graph() -> set[str] | None:
+    """Inside a compiled graph's Function: the names of what is called in the graph that Dynamo captured."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not (frame.f_code.co_name == "_fn" and hasattr(frame.f_locals.get("fn"), "named_parameters")):
+        frame = frame.f_back
+    module = frame and getattr(frame.f_locals["fn"].named_parameters, "__self__", None)
+    if not isinstance(module, torch.fx.GraphModule):
+        return None
+    graphs = [each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
+    nodes = [node for graph in graphs for node in graph.nodes if node.op.startswith("call_")]
+    return {getattr(node.target, "__name__", str(node.target)) for node in nodes}
 
 
 def library_backward(operator: Any) -> tuple[str, Callable[..., Any] | None]:

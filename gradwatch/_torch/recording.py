@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,10 @@ from gradwatch._torch.devices import NO_AUTOCAST, Autocast
 from gradwatch._torch.model import Model, Site
 from gradwatch._torch.operators import Operator
 from gradwatch._torch.tensors import map_leaves
+
+if TYPE_CHECKING:
+    from gradwatch._torch.aten.judge import Judged
+    from gradwatch._torch.capture.samples import Sample
 
 _orders = count()
 MOST_NEAREST = 12
@@ -56,6 +60,14 @@ class View(NamedTuple):
     size: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
+
+
+class Leak(NamedTuple):
+    """A tensor that left a checkpoint or a compiled region without its graph."""
+
+    origin: "Node"
+    place: Hashable
+    """The operator inside that made it."""
 
 
 class Body(NamedTuple):
@@ -133,6 +145,14 @@ class Node:
     """The part of that input that it overwrites."""
     draws: list[Tensor] | None = None
     hides_draws: bool = False
+    judged: list["Judged"] = field(default_factory=list)
+    """The aten kernels of its forward pass."""
+    opaque: bool = False
+    """Some of its kernels cannot be judged alone, so it is judged as a whole."""
+    leaks: tuple[Leak, ...] = ()
+    """Among its constants."""
+    borrowers: dict[Hashable, "Node"] = field(default_factory=dict)
+    """By the place that a leak of its own came from, an operator on the way to the loss that used it."""
     random_states: dict[torch.device, Tensor] = field(default_factory=dict)
     """Where the draws are not known: the generators that moved meanwhile, as they were before."""
     saved_through: str | None = None
@@ -152,9 +172,7 @@ class Node:
     """For a reduction to one number: over how many items."""
     key: Hashable = None
     """The same for the same call in another step."""
-    size: int = 0
-    """The bytes of its inputs and outputs."""
-    pieces: list[Any] = field(default_factory=list)
+    sample: "Sample | None" = None
     order: int = field(default_factory=_orders.__next__)
 
     @staticmethod
@@ -165,14 +183,15 @@ class Node:
     @property
     def signature(self) -> Hashable:
         """Shared by the calls that one line makes for all layers."""
-        return self.operator.name, self.site.location
+        return self.operator.name, self.site.location, self.kernel and self.kernel.custom
 
-    def filled(self, inputs: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        args, kwargs = map_leaves(lambda each: inputs[each.index] if type(each) is Slot else each, self.arguments)
+    def filled(self, inputs: Sequence[Any], arguments: Any = None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        arguments = arguments or self.arguments
+        args, kwargs = map_leaves(lambda each: inputs[each.index] if type(each) is Slot else each, arguments)
         return args, kwargs
 
     def release(self) -> None:
-        self.inputs = self.draws = self.body = None
+        self.inputs = self.draws = self.body = self.sample = None
         self.outputs = []
         if self.kernel:
             self.kernel.closure, self.kernel.region = [], None
@@ -183,7 +202,7 @@ class Node:
 
 @dataclass(eq=False)
 class Call:
-    """A node, or a piece of one, with all that is needed to run it again."""
+    """A node, or a corner of one, with all that is needed to run it again."""
 
     node: Node
     inputs: list[Tensor]
@@ -199,12 +218,10 @@ class Call:
     hooked: bool = False
     """A hook on its autograd node may have changed `outgoing`."""
     addresses: tuple[int, ...] = ()
-    muted: bool = False
-    """Its dropout mask does not fit the piece."""
-
-    @property
-    def without_dropout(self) -> bool:
-        return self.muted or self.node.hides_draws
+    compared: list[int] = field(default_factory=list)
+    """Those of `wanted` for which `outgoing` is training's own."""
+    arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None
+    """For a corner, in place of the node's."""
 
 
 @dataclass
@@ -225,6 +242,12 @@ class Live:
     returned: Gradients = field(default_factory=dict)
     """For a kernel, fingerprints of the gradients that it was given and that it returned."""
     recomputed: Fingerprints = field(default_factory=dict)
+    remade: dict[Hashable, Node] = field(default_factory=dict)
+    """By place, the operators that its backward pass computed again with a graph."""
+    judged: list["Judged"] = field(default_factory=list)
+    """The aten kernels of its backward pass."""
+    total: Tensor | None = None
+    """For a parameter, the sum of its gradient, which shows a NaN or an infinity."""
     eager: "Recording | NotCheckable | None" = None
     """For a compiled region, the same backward pass through its eager run, or why there is none."""
     digest: Tensor | None = None
@@ -246,14 +269,17 @@ class Recording:
     site: Site = field(default_factory=Site)
     live: dict[Node, Live] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
+    """Whole ones: all if it is complete, and otherwise those among the samples."""
+    samples: list[Call] = field(default_factory=list)
     beyond: Sequence[str] = (OUTSIDE,)
     """The parameters nearest behind the leaves that are none, such as a checkpointed block's inputs."""
+    further: Sequence[str] = ()
+    """All parameters behind those leaves."""
     losses: list[Tensor] = field(default_factory=list)
     """Fingerprints of the roots' values."""
     accumulates: bool = True
     enclosing: Live | None = None
     """Of the kernel in whose backward this pass ran."""
-    step: int = 0
 
     def calls_of(self, *kinds: Kind) -> list[Call]:
         """Those that a gradient reached, from the loss backwards."""
@@ -261,6 +287,11 @@ class Recording:
             call for call in self.calls if call.node.kind in kinds and call.incoming and call.node in self.upstream
         ]
         return sorted(calls, key=lambda call: -call.node.order)
+
+    def reached(self, names: Iterable[str]) -> list[Node]:
+        """The nodes that gradient passed on its way to these parameters, from the loss backwards."""
+        wanted = self.bits(names, others=True)
+        return [node for node in reversed(self.nodes) if self.live[node].reached and self.upstream[node] & wanted]
 
     @cached_property
     def upstream(self) -> dict[Node, int]:
@@ -274,7 +305,7 @@ class Recording:
 
     @cached_property
     def call_of(self) -> dict[Node, Call]:
-        return {call.node: call for call in self.calls if call.whole}
+        return {call.node: call for call in self.calls}
 
     @cached_property
     def parameters(self) -> dict[str, Node]:
@@ -312,7 +343,7 @@ class Recording:
         found: dict[Node, tuple[str | None, ...]] = {}
         for node in filter(self.upstream.get, self.nodes):
             sources = sorted((edge[0] for edge in all_sources(node) if edge[0] in found), key=lambda each: -each.order)
-            own = [name for each in (node, *sources) if (name := _parameter(each))]
+            own = [name for each in (node, *sources) if (name := parameter_of(each))]
             further = list(dict.fromkeys(name for each in sources for name in found[each]))[:MOST_NEAREST]
             found[node] = tuple(own or further) if own or node.kind is not Kind.LEAF else (None,)
         return found
@@ -322,7 +353,7 @@ def all_sources(node: Node) -> list[Edge]:
     return [*filter(None, node.sources), *(node.kernel.hidden.values() if node.kernel else ())]
 
 
-def _parameter(node: Node) -> str | None:
+def parameter_of(node: Node) -> str | None:
     """The parameter that this node is, or is only a cast or a view of."""
     while node.operator.moves and len(node.sources) == 1 and node.sources[0]:
         node = node.sources[0][0]

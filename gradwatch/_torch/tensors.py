@@ -1,15 +1,17 @@
 """Small helpers for tensors and for the containers that hold them."""
 
 import zlib
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from gradwatch._numerics.gap import Gap
 from gradwatch._torch import devices, private
 
 FINGERPRINT_SIZE = 1024
+Key = TypeVar("Key")
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
@@ -65,14 +67,15 @@ def local_part(tensor: Tensor) -> Tensor:
     return tensor if tensor.layout == torch.strided else private.sparse_values(tensor)
 
 
-def copy_of(tensor: Tensor, device: torch.device | None = None) -> Tensor:
+def copy_of(tensor: Tensor, device: torch.device | None = None, non_blocking: bool = False) -> Tensor:
     """With the same strides, gaps and overlaps included, since kernels go wrong on just those."""
     tensor, device = tensor.detach(), device or tensor.device
     if tensor.layout == torch.strided and not tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
         extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         if extent != tensor.numel() and extent <= 8 * tensor.numel():
-            return tensor.as_strided((extent,), (1,)).to(device, copy=True).as_strided(tensor.shape, tensor.stride())
-    return tensor.to(device, copy=True)
+            flat = tensor.as_strided((extent,), (1,)).to(device, copy=True, non_blocking=non_blocking)
+            return flat.as_strided(tensor.shape, tensor.stride())
+    return tensor.to(device, copy=True, non_blocking=non_blocking and tensor.layout == torch.strided)
 
 
 def laid_out_as(like: Tensor, values: Tensor) -> Tensor:
@@ -91,6 +94,25 @@ def flatten(tensor: Tensor, device: torch.device | None = None) -> Tensor:
 def dot(one: Tensor, other: Tensor) -> float:
     flat = flatten(one)
     return float(flat @ flatten(other, flat.device))
+
+
+def gaps_between(observed: Mapping[Key, Tensor], reference: Mapping[Key, Tensor]) -> dict[Key, Gap]:
+    """For each key that either side has. The host waits once for all of them."""
+    norms = {}
+    for key in {**observed, **reference}:
+        theirs = flatten(reference[key]) if key in reference else None
+        ours = flatten(observed[key], None if theirs is None else theirs.device) if key in observed else None
+        ours = torch.zeros_like(theirs) if ours is None else ours  # type: ignore[arg-type]
+        theirs = torch.zeros_like(ours) if theirs is None else theirs
+        norms[key] = torch.stack([each @ each for each in (ours, theirs, ours - theirs)]).sqrt()
+    return {key: Gap(*row.tolist()) for key, row in on_host(norms).items()}
+
+
+def on_host(tensors: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
+    """With one wait for each device, however many they are."""
+    transfers = {key: devices.Transfer(tensor) for key, tensor in tensors.items()}
+    arrived = {key: transfer.wait() for key, transfer in reversed(transfers.items())}
+    return {key: arrived[key] for key in tensors}
 
 
 def fingerprint(tensor: Tensor) -> Tensor:
@@ -140,5 +162,5 @@ def uniform(like: Tensor, *seed: object) -> Tensor:
     count = like.numel()
     # A large tensor repeats a prime number of draws, which no row length divides.
     values = torch.empty(min(count, 65521), dtype=torch.float32, device="cpu").uniform_(-1, 1, generator=generator)
-    values = values.to(like.device)
+    values = values.to(like.device, non_blocking=True)
     return (values.repeat(count // len(values) + 1)[:count] if count > len(values) else values).reshape(like.shape)

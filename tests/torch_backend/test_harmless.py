@@ -53,7 +53,7 @@ def test_a_signal_handler_runs_and_its_exception_gets_through(request, monkeypat
         raise TimeoutError
 
     monkeypatch.delenv("GRADWATCH_DEBUG")
-    monkeypatch.setattr("gradwatch._torch.checks.reference.screen", lambda *_: signal.raise_signal(signal.SIGUSR1))
+    monkeypatch.setattr("gradwatch._torch.checks.aten.passed_on", lambda *_: signal.raise_signal(signal.SIGUSR1))
     request.addfinalizer(functools.partial(signal.signal, signal.SIGUSR1, signal.signal(signal.SIGUSR1, handler)))
     with pytest.raises(TimeoutError):
         train(every_n_steps=1)
@@ -82,7 +82,7 @@ def test_a_watch_that_is_never_closed_goes_with_its_model():
 
 
 def test_gradwatchs_own_bug_is_said_as_its_own_and_raised_on_request(monkeypatch):
-    monkeypatch.setattr("gradwatch._torch.checks.reference.StepProgram", None)
+    monkeypatch.setattr("gradwatch._torch.checks.operator.StepReplay", None)
     with pytest.raises(TypeError):
         train(every_n_steps=1)
     monkeypatch.delenv("GRADWATCH_DEBUG")
@@ -99,7 +99,7 @@ def test_a_bug_in_the_recorder_is_said_too(monkeypatch):
     assert_same_state(model, train(steps=2)[0])
 
 
-@pytest.mark.parametrize("symbol", [private.ENGINE, private.FUNCTION_APPLY, private.EVAL_FRAME, private.TOTAL_NORM])
+@pytest.mark.parametrize("symbol", [private.ENGINE, private.FUNCTION_CONTEXT, private.EVAL_FRAME, private.TOTAL_NORM])
 def test_a_missing_private_symbol_costs_one_feature(monkeypatch, symbol):
     locate = private.locate
     monkeypatch.setattr(private, "locate", lambda name: None if name == symbol else locate(name))
@@ -117,7 +117,7 @@ def test_a_check_that_runs_out_of_memory_frees_what_it_took(monkeypatch):
         assert tensor is not None
         torch.empty(2**60, dtype=torch.uint8)
 
-    monkeypatch.setattr("gradwatch._torch.checks.reference.screen", exhaust)
+    monkeypatch.setattr("gradwatch._torch.checks.aten.passed_on", exhaust)
     model, _, batch = around(nn.Tanh())
     watch = repeated(
         model, lambda m, b: (taken and taken[-1]() is not None and 1 / 0) or regression(m, b), batch, 3, every_n_steps=1

@@ -38,9 +38,9 @@ def test_a_function_is_seen_though_its_apply_was_bound_earlier():
         backward = staticmethod(lambda ctx, gradient: phases.append(private.in_backward()) or gradient)
 
     bound, seen, phases = Noting.apply, [], []
-    with listening(private.FUNCTION_APPLY, seen):
+    with listening(private.FUNCTION_CONTEXT, seen):
         bound(torch.ones((), requires_grad=True)).backward()
-    assert seen[0][0][0] is Noting and phases == [False, True]
+    assert private.function_of(seen[0][0][0]) is Noting and phases == [False, True]
 
 
 def test_clipping_shows_its_tensors_and_writes_once():

@@ -102,6 +102,7 @@ def _coverage(totals: Summary, logged: events.Logged) -> Iterator[Markup]:
         if totals.verdict != "unchecked" and totals.checked_steps
         else "No gradient was compared with an independent reference.",
         f" The paths were: {', '.join(paths)}." if paths else None,
+        [f" The {line}." for line in totals.sensitivity],
     )
     yield tag("div", tag("div", style=f"width: {totals.coverage:.1%}"), class_="meter")
     if totals.uncovered:

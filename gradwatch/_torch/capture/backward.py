@@ -10,16 +10,16 @@ from torch import Tensor
 from torch.autograd.graph import Node as AutogradNode
 from torch.autograd.graph import get_gradient_edge
 
-from gradwatch._torch import private
+from gradwatch._torch import devices, private
+from gradwatch._torch.aten.judge import Judge
+from gradwatch._torch.capture.dispatch import Guard, KernelObserver, observe_with
 from gradwatch._torch.capture.edges import AutogradEdge, walk
 from gradwatch._torch.capture.intercept import leave_stack
 from gradwatch._torch.capture.nodes import Nodes
 from gradwatch._torch.model import Model, Site
 from gradwatch._torch.recording import Call, Edge, Kind, Live, Node, Recording, add_to, ancestors, values_of
-from gradwatch._torch.tensors import address, copy_of, digest, fingerprint, is_ordinary, relative_distance
+from gradwatch._torch.tensors import address, copy_of, digest, fingerprint, is_ordinary, local_part, relative_distance
 
-Guard = Callable[..., Any]
-"""Calls a function with arguments, and keeps its failure out of the training."""
 _SIDE_OUTPUT = (
     "compiled code hands a part of the loss out through an attribute, so it cannot be matched with eager mode. "
     "Return that tensor from the compiled call."
@@ -37,13 +37,15 @@ class LivePass:
         nodes: Nodes,
         model: Model,
         guard: Guard,
+        judge: Judge | None,
         roots: Sequence[Any],
         gradients: Sequence[Tensor],
         targets: Sequence[Any],
         outer: "LivePass | None",
     ) -> None:
         """`targets` are the `inputs=` of the call, if any. `outer` is the pass that this one runs inside."""
-        self._nodes, self._guard, self._handles = nodes, guard, ExitStack()
+        self._nodes, self._guard, self._judge, self._handles = nodes, guard, judge, ExitStack()
+        self._observers: dict[Node, KernelObserver] = {}
         starts = [get_gradient_edge(root) if isinstance(root, Tensor) else root for root in roots]
         edges = [
             nodes.autograd.of(root)
@@ -75,6 +77,8 @@ class LivePass:
             self.recording.enclosing = outer._live[outer.inside]
             nearest = [name for source in outer.inside.sources for name in outer.recording.nearest(source)]
             self.recording.beyond = nearest or self.recording.beyond
+            sources = [source[0] for source in outer.inside.sources if source]
+            self.recording.further = [*outer.recording.behind(sources), *outer.recording.further]
         self._attach([start.node for start in starts])
         for edge, gradient in zip(edges, gradients, strict=True):
             if edge and gradient is not None and is_ordinary(gradient):
@@ -94,16 +98,17 @@ class LivePass:
 
     def _attach(self, starts: list[AutogradNode]) -> None:
         ends: dict[Node, dict[int, AutogradEdge]] = {}
+        owners: dict[AutogradNode | None, Node] = {}
         for function in walk(starts):
             for number, (node, index) in self._nodes.autograd.marks_on(function):
                 if node in self._live:
                     ends.setdefault(node, {})[index] = function, number
-        # A kernel or a hook is judged by what its neighbours send, too.
-        follows_all = self._nodes.complete or any(node.kernel or node.hooks or node.region for node in self._live)
+                    owners[function] = node
+            if owner := owners.get(function):
+                owners |= {following: owner for following, _ in function.next_functions if following not in owners}
+                if self._judge and owner.kind is Kind.OPERATOR and not owner.opaque:
+                    self._observe(function, owner)
         for node, own in ends.items():
-            if not (follows_all or node.pieces or node.items is not None or node.kind is Kind.LEAF):
-                self._live[node].reached = True
-                continue
             if node.kind is Kind.LEAF and private.has_gradient_hooks(own[0][0].variable):  # type: ignore[attr-defined]
                 node.hooks[0] = Site()
             for index, (function, number) in own.items():
@@ -111,6 +116,19 @@ class LivePass:
                     node.hooks.setdefault(index, node.site)
             if node.kind in (Kind.OPERATOR, Kind.KERNEL, Kind.REGION):
                 self._wire(node, own)
+
+    def _observe(self, function: AutogradNode, node: Node) -> None:
+        """The engine puts the thread's modes back after each function, also if that raises."""
+        if node not in self._observers:
+            self._observers[node] = KernelObserver(self._guard, self._judge, node, self._live[node])
+        for register, observer in ((function.register_prehook, self._observers[node]), (function.register_hook, None)):
+            self._handles.callback(register(OwnHook(self._switch_to, observer)).remove)
+
+    def _switch_to(self, observer: KernelObserver | None, *_: _Slots) -> None:
+        if not self.is_paused:
+            observe_with(observer)
+            if observer:
+                observer.start()
 
     def _add(self, register: Callable[[Any], Any], *call: Any) -> bool:
         """Returns whether someone else has a hook in the same place."""
@@ -180,8 +198,10 @@ class LivePass:
             self._entered = {id(node): (private.identity_of(gradient), live.incoming[index])} if not node.kernel else {}
         if node.kind is Kind.LEAF and node.name and torch.distributed.is_initialized():
             live.digest = digest(gradient)
-        for piece in node.pieces:
-            piece.enter(index, gradient)
+        if node.kind is Kind.LEAF and node.name:
+            live.total = local_part(gradient).detach().real.sum(dtype=torch.float32)
+        if node.sample:
+            node.sample.enter(index, gradient)
 
     def _leave(self, node: Node, index: int, slot: int, sent: _Slots, _: _Slots) -> None:
         gradient, live = sent[slot], self._live[node]
@@ -203,8 +223,10 @@ class LivePass:
             add_to(live.outgoing, {index: kept})
         if node.kernel:
             live.returned[index] = fingerprint(gradient)
-        for piece in node.pieces:
-            piece.leave(index, gradient)
+        if node.sample:
+            node.sample.leave(index, gradient)
+        if node in self._observers:
+            self._observers[node].note_sent(index, gradient)
 
     def _note_sent(self, edge: Edge, gradient: Tensor) -> bool:
         """Returns whether it is the first gradient for this edge. Autograd keeps that one as it is, without a copy."""
@@ -239,6 +261,8 @@ class LivePass:
     def finish(self, results: Sequence[Tensor | None] | None) -> Recording:
         """`results` are those of `autograd.grad`, which come without passing any hook."""
         recording = self.recording
+        for device in {device for node in self._live for device in node.devices}:
+            devices.Waits.for_transfer(devices.Transfer(torch.zeros(0, device=device)))  # the samples are on their way
         recording.accumulates, recording.complete = results is None, self._nodes.complete
         for edge, gradient in zip(self._targets, results or (), strict=False):
             if edge and edge[0] in self._live and edge[0].kind is Kind.LEAF:
@@ -250,14 +274,20 @@ class LivePass:
             upstream = [source is not None and recording.upstream.get(source[0], 1) for source in node.sources]
             wanted = [index for index, leads_on in enumerate(upstream) if leads_on]
             comparable = live.wired and not (node.differentiated and node.kind is Kind.OPERATOR)
-            for piece in node.pieces:
-                recording.calls += piece.take(node, wanted, comparable, live.hooked)
+            if node.sample and (sampled := node.sample.call(node, wanted, comparable)):
+                sampled.hooked = live.hooked
+                recording.samples.append(sampled)
+                if sampled.whole and not (recording.complete and node.inputs is not None):
+                    recording.calls.append(sampled)
+            for leak in node.leaks if live.reached else ():
+                leak.origin.borrowers.setdefault(leak.place, node)
             if recording.complete and node.inputs is not None and wanted:
                 snapshots = [each for each in (*node.inputs, *node.outputs) if each]
                 if all(each.is_intact for each in snapshots):
                     outgoing = live.outgoing if comparable else None
                     call = Call(node, values_of(node.inputs), values_of(node.outputs), live.incoming, outgoing, wanted)
                     call.draws, call.body, call.hooked = node.draws, node.body, live.hooked
+                    call.compared = wanted if comparable else []
                     call.addresses = tuple(each.address for each in snapshots)
                     recording.calls.append(call)
         return recording

@@ -15,7 +15,7 @@ from gradwatch._torch.tensors import tensors_in
 DERIVATIVE = "autograd.grad"
 SCRIPT = "TorchScript"
 _THROUGH_KERNEL = "a derivative inside the loss passes through a kernel or a hook, and cannot be computed again."
-_SAMPLED = 'a derivative inside the loss cannot be checked by sampled operators. scope="step" checks it.'
+_SAMPLED = 'a derivative inside the loss needs the whole step in memory. scope="step" checks it.'
 
 
 def record(nodes: Nodes, roots: Sequence[Any], factors: Sequence[Tensor], targets: Sequence[Any], result: Any) -> None:
@@ -45,7 +45,7 @@ def record(nodes: Nodes, roots: Sequence[Any], factors: Sequence[Tensor], target
     node = nodes.new(Kind.DERIVATIVE, Operator(DERIVATIVE))
     node.sources, node.inputs = leaves, [values[edge] for edge in leaves]
     node.devices, node.unit = [values[edge].tensor.device for edge in leaves], max(each.unit for each in behind)
-    node.body = Body(body, leaves, edges)
+    node.body, node.opaque = Body(body, leaves, edges), True
     # Each slot stands for one of the body's outputs.
     given = [Slot(index) if edge else tensors[index].detach().clone() for index, edge in enumerate(edges)]
     first, second = len(roots), len(roots) + len(factors)

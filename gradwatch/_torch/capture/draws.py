@@ -14,33 +14,22 @@ from gradwatch._torch.tensors import is_inexact, tensors_in
 def draws(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     if torch.Tag.nondeterministic_seeded not in getattr(function, "tags", ()):
         return False
-    rates = [private.argument(function, args, kwargs, name) for name in ("dropout_p", "dropout")]
+    arguments = private.named_arguments(function, args, kwargs)
+    rates = [arguments.get(name) for name in ("dropout_p", "dropout")]
     is_fused = any(word in function.name() for word in ("attention", "rnn", "lstm", "dropout_state"))
     return any(rates) if is_fused else True
 
 
-class NoteDraws(private.TorchDispatchMode):
-    """Works below autograd, where the dropout inside attention and recurrent layers is visible."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.values: list[Tensor] = []
-        self.hidden = False
-        """A fused kernel drew a dropout mask that it does not show."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
-        result = func(*args, **kwargs or {})
-        if draws(func, args, kwargs or {}):
-            name, outputs = func.overloadpacket.__name__, tensors_in(result)
-            if name == "native_dropout":
-                self.values.append(outputs[1].clone())
-            elif name.startswith("rrelu_with_noise"):
-                self.values.append(args[1].clone())
-            elif len(outputs) == 1:
-                self.values.append(outputs[0].bool() if name == "bernoulli_" else outputs[0].clone())
-            else:
-                self.hidden = True
-        return result
+def drawn_by(function: Any, args: Sequence[Any], result: Any) -> Tensor | None:
+    """None if a fused kernel drew a dropout mask that it does not show."""
+    name, outputs = function.overloadpacket.__name__, tensors_in(result)
+    if name == "native_dropout":
+        return outputs[1]
+    if name.startswith("rrelu_with_noise"):
+        return tensors_in(args)[1]
+    if len(outputs) == 1:
+        return outputs[0].bool() if name == "bernoulli_" else outputs[0]
+    return None
 
 
 class ReuseDraws(private.TorchDispatchMode):

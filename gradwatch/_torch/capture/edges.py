@@ -12,15 +12,14 @@ from gradwatch._torch import private
 from gradwatch._torch.model import Model
 from gradwatch._torch.operators import Operator
 from gradwatch._torch.recording import Edge, Kind, Node
-from gradwatch._torch.tensors import is_inexact
+from gradwatch._torch.tensors import is_inexact, tensors_in
 
 AutogradEdge = tuple[AutogradNode, int]
 
 _UNSEEN = (
     "their gradient passes through code that gradwatch cannot record: another thread (as under DataParallel), a "
     "C++ extension with its own autograd, torch.func.vjp, or a tensor subclass such as DTensor. Wrapped in an "
-    "autograd.Function or a torch.library operator, such code is checked. From torch 2.16, so is a Function only if "
-    "its apply is looked up in the step, not bound to a name beforehand."
+    "autograd.Function or a torch.library operator, such code is checked."
 )
 
 
@@ -94,6 +93,16 @@ class AutogradEdges:
             return False
         self._add(function, number, edge)
         return True
+
+    def mark_context(self, context: AutogradNode, result: Any, node: Node) -> list[bool]:
+        """Autograd numbers all that a Function returns, and follows the tensors that are not inside a container."""
+        marked: list[bool] = []
+        for number, item in enumerate(result if isinstance(result, tuple) else [result]):
+            is_followed = isinstance(item, Tensor) and is_inexact(item)
+            if is_followed:
+                self._add(context, number, (node, len(marked)))
+            marked += [is_followed for _ in tensors_in(item)]
+        return marked
 
     def _add(self, function: AutogradNode, number: int, edge: Edge) -> None:
         private.notes_on(function).setdefault(self._key, []).append((number, edge))

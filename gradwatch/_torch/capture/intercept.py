@@ -30,6 +30,8 @@ class _ThreadState(threading.local):
         self.region: FrameType | None = None
         self.outside_region: list[Listener] = []
         self.is_replay = False
+        self.applying: tuple[Any, bool] | None = None
+        """The context of the Function that is about to run, and whether gradients were on as it was applied."""
 
 
 _thread = _ThreadState()
@@ -46,8 +48,12 @@ class Listener(TorchFunctionMode):
         return function(*args, **kwargs)
 
     def on_kernel(self, proceed: Function, kernel: Any, args: Any, kwargs: Any) -> Any:
-        """`kernel` is an `autograd.Function`, a scripted function, or the function behind a `torch.func` transform."""
+        """`kernel` is a scripted function, or the function behind a `torch.func` transform."""
         return proceed(*args, **kwargs)
+
+    def on_function(self, proceed: Callable[[], Any], context: Any, args: Any, has_grad: bool) -> Any:
+        """Around the `forward` of an `autograd.Function`, where gradients are already off."""
+        return proceed()
 
     def on_backward(self, proceed: Function, *args: Any, **kwargs: Any) -> Any:
         return proceed(*args, **kwargs)
@@ -168,8 +174,35 @@ def _unfolded(function: Any) -> Function | None:
     return copy
 
 
+def _on_context(original: Function, context: Any, *args: Any, **kwargs: Any) -> None:
+    """Wraps the Function's `forward` for the one call that follows."""
+    custom = private.function_of(context)
+    if (_thread.region is None or custom.__name__ == private.COMPILED_GRAPH) and _listeners():
+        _thread.applying = context, torch.is_grad_enabled()
+        thread = threading.get_ident()
+
+        def forward_once(forward: Function, *given: Any, **named: Any) -> Any:
+            if threading.get_ident() != thread:
+                return forward(*given, **named)
+            undo()
+            return _on_forward(custom, forward, given, named)
+
+        undo = patch(custom, "forward", forward_once)
+
+
+def _on_forward(custom: type, forward: Function, args: Any, kwargs: Any) -> Any:
+    applying, _thread.applying = _thread.applying, None
+    proceed = partial(forward, *args, **kwargs)
+    if applying and private.function_of(applying[0]) is custom:
+        context, has_grad = applying
+        given = args[1:] if args and args[0] is context else args
+        for listener in _listeners():
+            proceed = partial(listener.on_function, proceed, context, given, has_grad)
+    return proceed()
+
+
 def _on_kernel(original: Function, kernel: Any, *args: Any, **kwargs: Any) -> Any:
-    if _thread.region is not None and getattr(kernel, "__name__", None) != private.COMPILED_GRAPH:
+    if _thread.region is not None:
         return original(kernel, *args, **kwargs)
     return _through_listeners(partial(original, kernel), kernel, args, kwargs)
 
@@ -259,7 +292,7 @@ def _has_torch_function(original: Function, values: Any) -> Any:
 
 _PATCHES: list[tuple[str, Function]] = [
     (private.ENGINE, torch.compiler.disable(_on_engine)),
-    (private.FUNCTION_APPLY, _on_kernel),
+    (private.FUNCTION_CONTEXT, _on_context),
     (private.EVAL_FRAME, _on_eval_frame),
 ]
 # Lifted inside compiled code: Dynamo would guard on them, and compile again once they are gone.

@@ -10,8 +10,8 @@ from gradwatch._torch import devices, private
 from gradwatch._torch.capture.edges import autograd_edges
 from gradwatch._torch.capture.nodes import Nodes
 from gradwatch._torch.operators import Operator
-from gradwatch._torch.recording import Body, Fingerprints, Kernel, Kind, Node
-from gradwatch._torch.tensors import distinct, fingerprint, is_inexact, is_ordinary, size_of, tensors_in
+from gradwatch._torch.recording import Body, Fingerprints, Kernel, Kind, Leak, Node
+from gradwatch._torch.tensors import distinct, fingerprint, is_inexact, is_ordinary, tensors_in
 
 TRANSFORM = "torch.func"
 LONGEST_BODY = 300  # operators; a longer forward pass is a checkpointed block, or is checked by finite differences
@@ -23,6 +23,7 @@ class KernelCall:
     def __init__(self, nodes: Nodes, node: Node, function: Any, arguments: Any, custom: type | None) -> None:
         self._nodes, self.node = nodes, node
         self.kernel = node.kernel = Kernel(custom, plain=custom is not None)
+        self._takes_code = any(map(callable, arguments[0]))
         self._made_inside = WeakIdKeyDictionary()
         tensors = distinct(tensors_in(arguments))
         # A quantised weight's class and attributes are part of its value, so the kernel gets the very object again.
@@ -35,7 +36,8 @@ class KernelCall:
         places = {devices.CPU, *devices.accelerators(tensors)}
         self._states = {device: devices.generator(device).get_state() for device in places}
         self._body_inputs = None
-        if custom and node.inputs is not None and custom.__name__ not in (private.COMPILED_GRAPH, "CheckpointFunction"):
+        is_kept = node.inputs is not None or node.sample
+        if custom and is_kept and custom.__name__ not in (private.COMPILED_GRAPH, "CheckpointFunction"):
             self._body_inputs = nodes.enter_body(inputs, node.sources)
 
     def see(self, operator: Operator, tensors: list[Tensor]) -> bool:
@@ -69,14 +71,17 @@ class KernelCall:
                     self._made_inside[output] = None
         else:
             add_fingerprints(self.kernel.fingerprints, self._nodes, operator, tensors, result)
+            if self._takes_code:
+                self._nodes.leaks.mark(result, [Leak(self.node, (operator.name, self._nodes.site()))])
 
     def abandon(self) -> None:
         self._nodes.leave_body()
 
-    def finish(self, result: Any) -> None:
+    def finish(self, result: Any, context: Any = None) -> None:
+        """A Function's outputs are not yet tied to its `context`, which is its autograd node."""
         nodes, node, kernel, outputs = self._nodes, self.node, self.kernel, tensors_in(result)
         if self._body_inputs is not None and nodes.body is not None and kernel.plain and all(map(is_ordinary, outputs)):
-            edges = [self._body_edge(output) for output in outputs]
+            edges = [nodes.edges.of(output) for output in outputs]
             node.body = Body(nodes.body, self._body_inputs, edges)
             node.unit = max([node.unit, *(each.unit for each in nodes.body)])
         kernel.plain = node.body is not None
@@ -91,12 +96,7 @@ class KernelCall:
             self._add_closure()
             if not set(nodes.autograd.frontier(autograd_edges(outputs))) <= set(node.sources):
                 return  # as for `jacrev`, whose inputs went into a transform that is not followed
-        nodes.finish(self._started, result)
-
-    def _body_edge(self, output: Tensor) -> Any:
-        # autograd returns a new view in place of an input that was passed on
-        same = (each for each in self._started.inputs if each.is_set_to(output) and each.dtype == output.dtype)
-        return self._nodes.edges.of(output) or self._nodes.edges.of(next(same, output))
+        nodes.finish(self._started, result, context)
 
     def _add_closure(self) -> None:
         nodes, node = self._nodes, self.node
@@ -104,7 +104,8 @@ class KernelCall:
             self._started.inputs.append(tensor)
             node.sources.append(nodes.autograd.of(tensor))
             node.devices.append(tensor.device)
-            node.size += size_of(tensor)
+            if node.sample:
+                node.sample.add_input(tensor)
             if node.inputs is not None:
                 node.inputs.append(nodes.snapshots.take(tensor))
 

@@ -1,10 +1,11 @@
 """Turns one call into a node, in two halves: before the call, and after it."""
 
+import math
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,18 +13,13 @@ from torch import Tensor
 from gradwatch._torch import devices, operators, private
 from gradwatch._torch.capture.edges import AutogradEdges, BodyEdges, Edges
 from gradwatch._torch.capture.edits import Edits
+from gradwatch._torch.capture.leaks import Leaks
+from gradwatch._torch.capture.samples import Sampler
 from gradwatch._torch.capture.snapshots import Snapshots
 from gradwatch._torch.model import Model, Site, current_site
 from gradwatch._torch.operators import Operator
-from gradwatch._torch.recording import Call, Edge, Kind, Node, Slot, View, values_of
-from gradwatch._torch.tensors import is_inexact, is_ordinary, map_tensors, size_of, tensors_in
-
-
-class Sampler(Protocol):
-    def wants(self, node: Node) -> bool: ...
-
-    def cut(self, call: Call) -> list[Any]:
-        """Copies what it needs of the call, and returns `pieces.Piece`s to be given the gradients."""
+from gradwatch._torch.recording import Edge, Kind, Node, Slot, View
+from gradwatch._torch.tensors import is_inexact, is_ordinary, map_tensors, tensors_in
 
 
 @dataclass
@@ -35,11 +31,11 @@ class Started:
 
 
 class Nodes:
-    def __init__(self, model: Model, sampler: Sampler | None, complete: bool) -> None:
+    def __init__(self, model: Model, sampler: Sampler | None, complete: bool, most_bytes: float) -> None:
         self.complete = complete
         """Whether every node keeps its values, or only the sampler's choice."""
-        self.snapshots = Snapshots(lasting=complete)
-        self.edits = Edits()
+        self.snapshots = Snapshots(most_bytes)
+        self.edits, self.leaks = Edits(), Leaks()
         self.autograd = AutogradEdges(model, self.view_of)
         self.body: list[Node] | None = None
         """While a Function's forward pass is recorded, its nodes."""
@@ -58,14 +54,17 @@ class Nodes:
             node.key = place, self._occurrences[place]
         return node
 
-    def keeps(self, node: Node) -> bool:
-        return self.complete or self.body is not None or bool(self._sampler and self._sampler.wants(node))
+    def sample(self, node: Node, inputs: Sequence[Tensor]) -> None:
+        if self._sampler and self.body is None and self._sampler.wants(node, inputs):
+            node.sample = self._sampler.take(node, inputs)
+            self._holding.add(node)
 
     def start(
         self, node: Node, function: Any, arguments: Any, inputs: list[Tensor], target: Tensor | None = None
     ) -> Started:
         """A write to a view is recorded as one to its base, which is where autograd puts it too."""
-        slots, base = {}, None if target is None else private.base_of(target)
+        written, slots = target, {}
+        base = None if target is None else private.base_of(target)
         changes_values = not node.operator.moves or node.operator.name in ("copy", "setitem")
         if target is not None and base is not None and changes_values and base.dtype == target.dtype:
             node.view, slots = _view(target, base), {id(target): Slot(-1)}
@@ -76,8 +75,12 @@ class Nodes:
         node.devices, node.saved_through = [tensor.device for tensor in inputs], private.saved_tensor_hook()
         node.function = function
         node.arguments = map_tensors(lambda tensor: slots.get(id(tensor), tensor), arguments)
-        if self.keeps(node):
-            self._holding.add(node)
+        self.sample(node, inputs)
+        if node.view and node.sample and not node.sample.is_whole and self._sampler and written is not None:
+            node.sample = self._sampler.take(node, [written, *inputs[1:]])
+        if self.complete or self.body is not None:
+            if self.body is None:
+                self._holding.add(node)
             # A kernel may write to anything through a pointer, though hardly to a weight.
             copies = [node.kernel is not None and not isinstance(each, torch.nn.Parameter) for each in inputs]
             node.inputs = [
@@ -86,21 +89,23 @@ class Nodes:
             ]
         return Started(node, inputs, target)
 
-    def finish(self, started: Started, result: Any) -> bool:
+    def finish(self, started: Started, result: Any, context: Any = None) -> bool:
         """False if no gradient will pass through the call."""
         node = started.node
         outputs = tensors_in(result) if started.target is None else [started.target]
         if not all(map(is_ordinary, outputs)):
             return False
         node.order = Node.next_order()
-        marked = [self.edges.mark(output, (node, index)) for index, output in enumerate(outputs)]
+        if context is None:
+            marked = [self.edges.mark(output, (node, index)) for index, output in enumerate(outputs)]
+        else:
+            marked = self.autograd.mark_context(context, result, node) if any(node.sources) else []
         if not any(marked):
             return False
         tensors = [*started.inputs, *outputs]
-        node.size = sum(map(size_of, tensors))
         formats = {(each.dtype, each.device) for each in tensors if is_inexact(each)}
         node.unit = max(node.unit, *(devices.rounding_unit(*each, node.operator.family) for each in formats))
-        if node.kind is Kind.OPERATOR and not (node.operator.rows or node.operator.moves or node.operator.loss):
+        if node.kind is Kind.OPERATOR and not (node.operator.shrinks or node.operator.moves or node.operator.loss):
             # It may be made of matrix products, as a GRU is, and autocast narrows those whatever it is given.
             places = {device.type for device in node.devices}
             narrowed = [torch.finfo(dtype).eps / 2 for place, dtype in node.autocast.enabled if place in places]
@@ -115,20 +120,19 @@ class Nodes:
             node.items = _items(node, started.inputs)
         if node.inputs is not None:
             node.outputs = [self.snapshots.take(output, node.kernel is not None) for output in outputs]
+        if node.inputs is not None or node.sample:
             self.edits.follow(node, tensors)
-            self.hand_to_sampler(node)
+        self._finish_sample(started, outputs)
         return True
 
-    def hand_to_sampler(self, node: Node) -> None:
-        self._holding.add(node)
-        if not self.complete and self._sampler:
-            wanted = [index for index, source in enumerate(node.sources) if source]
-            call = Call(
-                node, values_of(node.inputs or ()), values_of(node.outputs), {}, {}, wanted, node.draws, node.body
-            )
-            call.addresses = tuple(each.address for each in (*(node.inputs or ()), *node.outputs) if each)
-            node.pieces = self._sampler.cut(call)
-            node.inputs, node.outputs, node.draws = None, [], None
+    def _finish_sample(self, started: Started, outputs: list[Tensor]) -> None:
+        node = started.node
+        if node.opaque and self._sampler and node.sample and not node.sample.is_whole and started.target is None:
+            node.sample = self._sampler.take(node, started.inputs)
+        if node.sample:
+            node.sample.finish(outputs, node.draws)
+        if node.inputs is None:
+            node.draws = None
 
     def view_of(self, view: Tensor, base: Tensor) -> Edge:
         node = self.new(Kind.OPERATOR, operators.named("view"))
@@ -152,12 +156,22 @@ class Nodes:
         """The next micro-batch's calls get the same keys."""
         self._occurrences.clear()
         self.snapshots.forget_released()
+        if self._sampler:
+            self._sampler.end_pass()
+
+    def hold(self, node: Node) -> None:
+        self._holding.add(node)
+
+    def drop_values(self) -> None:
+        """From here on, only samples are kept."""
+        self.complete, self.snapshots = False, Snapshots(math.inf)
+        for node in self._holding:
+            node.inputs, node.outputs = None, []
 
     def release(self) -> None:
         for node in list(self._holding):
             node.release()
         self._holding.clear()
-        self.snapshots = Snapshots(lasting=self.complete)
 
 
 def _view(view: Tensor, base: Tensor) -> View:
@@ -169,6 +183,6 @@ def _items(node: Node, inputs: list[Tensor]) -> Tensor | int | None:
     args, kwargs = node.filled(inputs)
     if node.operator.name == "sum" or kwargs.get("reduction") == "sum":
         return 0
-    if node.operator.rows == "loss" and len(args) > 1 and not is_inexact(args[1]):
+    if node.operator.shrinks == "lookup" and len(args) > 1 and not is_inexact(args[1]):
         return (args[1] != kwargs.get("ignore_index", -100)).sum()  # type: ignore[no-any-return]
     return inputs[0].numel() if inputs[0].dim() else None

@@ -1,8 +1,11 @@
 """The recorder: it listens to the live step, and hands over a `Recording` as each backward pass ends."""
 
+import math
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -12,18 +15,19 @@ from torch import Tensor
 from gradwatch._core.errors import contain, is_out_of_memory
 from gradwatch._core.records import Notice
 from gradwatch._torch import devices, operators, private
+from gradwatch._torch.aten.judge import Judge
 from gradwatch._torch.capture import derivatives
 from gradwatch._torch.capture.autocast_cache import CastCache
 from gradwatch._torch.capture.backward import LivePass
-from gradwatch._torch.capture.draws import NoteDraws
+from gradwatch._torch.capture.dispatch import KernelObserver, observe_with
 from gradwatch._torch.capture.intercept import Function, Listener, unheard
 from gradwatch._torch.capture.kernels import TRANSFORM, KernelCall, add_fingerprints, kernel_node
-from gradwatch._torch.capture.nodes import Nodes, Sampler, Started
-from gradwatch._torch.capture.regions import COMPILE, RegionCall
-from gradwatch._torch.capture.snapshots import OverBudget
+from gradwatch._torch.capture.nodes import Nodes, Started
+from gradwatch._torch.capture.regions import COMPILE, RegionCall, alters_gradients
+from gradwatch._torch.capture.samples import Sampler
 from gradwatch._torch.model import Model
 from gradwatch._torch.operators import Operator
-from gradwatch._torch.recording import Kind, Node, Recording
+from gradwatch._torch.recording import Kind, Leak, Node, Recording
 from gradwatch._torch.tensors import distinct, is_ordinary, tensors_in
 
 LONGEST_IDLE = 50_000  # operators
@@ -32,36 +36,43 @@ LONGEST_IDLE = 50_000  # operators
 @dataclass
 class _Pending:
     tensors: list[Tensor]
-    started: Started | None
-    draws: NoteDraws | None
+    started: Started | None = None
+    observer: KernelObserver | None = None
+    leaks: tuple[Leak, ...] = ()
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What a recorder keeps, and who judges the kernels."""
+
+    judge: Judge | None = None
+    sampler: Sampler | None = None
+    complete: bool = True
+    most_bytes: float = math.inf
+    """Of a complete recording. Beyond that, or beyond a share of the free memory, only the samples stay."""
 
 
 class Recorder(Listener):
     """A failure in here costs the recording, never the step."""
 
     def __init__(
-        self,
-        model: Model,
-        on_pass: Callable[[Recording], object],
-        report: Callable[[Notice], object],
-        sampler: Sampler | None = None,
-        complete: bool = True,
+        self, model: Model, on_pass: Callable[[Recording], object], report: Callable[[Notice], object], scope: Scope
     ) -> None:
-        self.nodes = Nodes(model, sampler, complete)
+        self.nodes = Nodes(model, scope.sampler, scope.complete, scope.most_bytes)
         self.casts = CastCache()
         self.with_hidden_parameters: list[Node] = []
         self.seconds = 0.0
-        self.failed = self.over_budget = False
-        self.detaches = False
-        """Some value was taken from a tensor without its gradient, so finite differences would see more."""
+        self.failed = self.over_budget = self.has_derivative = False
         self.may_give_up = False
         """Whether to stop listening in a long stretch without gradients, such as an evaluation or a rollout."""
         self._idle = 0
-        self._model, self._on_pass, self._report = model, on_pass, report
+        self._model, self._on_pass, self._report, self._scope = model, on_pass, report, scope
         self._kernel: KernelCall | None = None
         self._region: RegionCall | None = None
         self._pass: LivePass | None = None
+        self._outside_region: list[Any] = []
         self._busy = False
+        self._lock = threading.RLock()  # each device runs its part of a backward pass on a thread of its own
 
     @property
     def paused(self) -> bool:
@@ -73,31 +84,29 @@ class Recorder(Listener):
 
     def _guard(self, work: Callable[..., Any], *args: Any, modes: bool = False) -> Any:
         """`modes` leaves torch's modes working, for work that opens listeners of its own."""
-        if self.failed or self._busy:
-            return None
-        start, self._busy = time.perf_counter() - devices.Waits.seconds, True
-        try:
-            if modes:
-                return work(*args)
-            with private.without_function_modes(), private.without_dispatch_modes():
-                return work(*args)
-        except OverBudget:
-            self._give_up_values()
-        except Exception as error:
-            self._give_up_values()
-            if not is_out_of_memory(error):
-                self.failed = True
+        with self._lock:
+            if self.failed or self._busy:
+                return None
+            start, self._busy = time.perf_counter() - devices.Waits.seconds, True
+            try:
+                if modes:
+                    return work(*args)
+                with private.without_function_modes(), private.without_dispatch_modes():
+                    return work(*args)
+            except Exception as error:
+                self._give_up_values()
+                self.failed = not is_out_of_memory(error)
                 contain(error, private.RECORDING, self._report)
-        finally:
-            self._busy = False
-            self.seconds += time.perf_counter() - devices.Waits.seconds - start
+            finally:
+                if self.nodes.snapshots.is_over:
+                    self._give_up_values()
+                self._busy = False
+                self.seconds += time.perf_counter() - devices.Waits.seconds - start
         return None
 
     def _give_up_values(self) -> None:
-        """From here on, only samples are kept."""
-        self.over_budget, self.nodes.complete = True, False
-        self.nodes.leave_body()
-        self.nodes.release()
+        self.over_budget = True
+        self.nodes.drop_values()
         if self._pass:
             self._pass.drop_gradients()
 
@@ -105,25 +114,22 @@ class Recorder(Listener):
         if self.paused or self._busy or (operator.passive and operator.name != "register_hook"):
             return function(*args, **kwargs)
         if operator.hand_written and self._kernel is None:
-            return self._record_kernel(function, operator.name, function, None, args, kwargs)
+            return self._record_kernel(partial(function, *args, **kwargs), operator.name, function, (args, kwargs))
         return self._record(operator, function, args, kwargs, lambda: function(*args, **kwargs))
 
     def _record(self, operator: Operator, function: Function, args: Any, kwargs: Any, live: Callable[[], Any]) -> Any:
         pending: _Pending | None = self._guard(self._before, operator, function, args, kwargs)
-        if pending is None:
+        modes = observe_with(pending and pending.observer)
+        try:
             result = live()
-        elif pending.draws:
-            with pending.draws:
-                result = live()
-        else:
-            try:
-                result = live()
-            except torch.OutOfMemoryError:
-                if pending.started and pending.started.target is not None:
-                    raise
-                pending = None
-                self._give_up_values()
-                result = live()
+        except torch.OutOfMemoryError:
+            if not (self.nodes.complete and pending) or operator.writes or operator.random:
+                raise
+            self._give_up_values()
+            result = live()
+        finally:
+            if modes or (pending and pending.observer):
+                private.set_dispatch_modes(modes)
         if pending:
             self._guard(self._after, operator, pending, result)
         if self.casts.rewritten and not operator.random and not operator.writes:
@@ -141,18 +147,17 @@ class Recorder(Listener):
         else:
             records = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
             records = records and not (operator.communicates or operator.exposes_memory or operator.name == "set_data")
-            if not self.detaches and any(each.requires_grad for each in tensors):
-                self.detaches = not records or operator.documented or operator.name in ("detach", "data")
             self._idle = 0 if records else self._idle + 1
             if self._idle > LONGEST_IDLE and self.may_give_up and not self._pass:
                 self.close()
         if private.is_tracing():
-            return _Pending(tensors, None, None) if self._kernel else None
+            return _Pending(tensors) if self._kernel else None
         if operator.communicates and self._pass and self._pass.inside and self._pass.inside.kernel:
             self._pass.inside.kernel.communicates = True
         started = None
         if records and len(written) < 2 and all(map(is_ordinary, tensors)):
             node = nodes.new(Kind.OPERATOR, operator)
+            node.opaque = operator.unobserved
             started = nodes.start(node, function, (args, kwargs), tensors, next(iter(written), None))
         if written:
             nodes.snapshots.before_write(written)
@@ -161,11 +166,21 @@ class Recorder(Listener):
             self.casts.note_writes(written)
         elif operator.communicates or (operator.exposes_memory and operator.name in ("data_ptr", "numpy", "array")):
             nodes.snapshots.before_write(tensors)
-        keeps = started is not None and started.node.inputs is not None
-        draws = NoteDraws() if keeps and operators.may_draw(operator, args, kwargs) else None
-        if draws and started:
-            started.node.random_states = {d: devices.generator(d).get_state() for d in devices.accelerators(tensors)}
-        return _Pending(tensors, started, draws) if started or self._kernel else None
+        leaks = nodes.leaks.among(operator, tensors) if torch.is_grad_enabled() else ()
+        if started is None:
+            return _Pending(tensors, leaks=leaks) if self._kernel or leaks else None
+        started.node.leaks = leaks
+        return _Pending(tensors, started, self._observer(started.node, args, kwargs))
+
+    def _observer(self, node: Node, args: Any, kwargs: Any) -> KernelObserver | None:
+        may_draw = operators.may_draw(node.operator, args, kwargs)
+        if may_draw and (node.inputs is not None or node.sample):
+            node.draws = []
+            node.random_states = {
+                each: devices.generator(each).get_state() for each in set(node.devices) - {devices.CPU}
+            }
+        judge = None if self._kernel or node.opaque else self._scope.judge
+        return KernelObserver(self._guard, judge, node) if judge or may_draw else None
 
     def _after(self, operator: Operator, pending: _Pending, result: Any) -> None:
         if self._kernel:
@@ -173,10 +188,13 @@ class Recorder(Listener):
         elif self._pass and self._pass.inside and torch.is_grad_enabled():
             table = self._pass.live(self._pass.inside).recomputed
             add_fingerprints(table, self.nodes, operator, pending.tensors, result)
+            if pending.started:
+                self._pass.live(self._pass.inside).remade[operator.name, pending.started.node.site] = (
+                    pending.started.node
+                )
+        if pending.leaks:
+            self.nodes.leaks.mark(result, pending.leaks)
         if pending.started and (self.nodes.body is not None) == (self._kernel is not None):
-            node = pending.started.node
-            if pending.draws:
-                node.draws, node.hides_draws = pending.draws.values, pending.draws.hidden
             self.nodes.finish(pending.started, result)
 
     def _note_hook(self, tensor: Tensor, hook: Callable[..., Any]) -> None:
@@ -187,18 +205,25 @@ class Recorder(Listener):
 
     def on_kernel(self, proceed: Function, kernel: Any, args: Any, kwargs: Any) -> Any:
         if self.paused or self._busy or private.is_tracing():
-            if self._kernel and isinstance(kernel, type):
-                self._kernel.kernel.detaches = True  # a Function inside a transform may alter the gradient
             return proceed(*args, **kwargs)
         if self._kernel:
             self._guard(self._kernel.see, Operator("kernel", hand_written=True), tensors_in((args, kwargs)))
             return proceed(*args, **kwargs)
-        if isinstance(kernel, type):
-            name = COMPILE if kernel.__name__ == private.COMPILED_GRAPH else kernel.__name__
-            return self._record_kernel(proceed, name, kernel.apply, kernel, args, kwargs)  # type: ignore[attr-defined]
         if isinstance(kernel, torch._C.ScriptFunction | torch._C.ScriptMethod):
             return self._record_script(proceed, kernel, args, kwargs)
-        return self._record_kernel(proceed, TRANSFORM, kernel, None, args, kwargs)
+        return self._record_kernel(partial(proceed, *args, **kwargs), TRANSFORM, kernel, (args, kwargs))
+
+    def on_function(self, proceed: Callable[[], Any], context: Any, args: Any, has_grad: bool) -> Any:
+        if self.paused or self._busy or private.is_tracing():
+            if self._kernel:
+                self._kernel.kernel.detaches = True  # a Function inside a transform may alter the gradient
+            return proceed()
+        if self._kernel:
+            self._guard(self._kernel.see, Operator("kernel", hand_written=True), tensors_in(args))
+            return proceed()
+        custom: Any = private.function_of(context)
+        name = COMPILE if custom.__name__ == private.COMPILED_GRAPH else custom.__name__
+        return self._record_kernel(proceed, name, custom.apply, (args, {}), context, has_grad)
 
     def _record_script(self, proceed: Function, script: Any, args: Any, kwargs: Any) -> Any:
         """TorchScript runs no Python, so it is an operator like torch's own, except that it may detach."""
@@ -208,14 +233,25 @@ class Recorder(Listener):
         operator, function, inputs = lowered
         return self._record(operator, function, inputs, {}, lambda: proceed(*args, **kwargs))
 
-    def _record_kernel(self, proceed: Function, name: str, function: Any, custom: type | None, *arguments: Any) -> Any:
-        call: KernelCall | None = self._guard(self._enter_kernel, name, function, custom, arguments)
+    def _record_kernel(
+        self,
+        proceed: Callable[[], Any],
+        name: str,
+        function: Any,
+        arguments: Any,
+        context: Any = None,
+        has_grad: bool = False,
+    ) -> Any:
+        """A Function has a `context`, and its forward pass `has_grad` only from outside."""
+        custom = None if context is None else private.function_of(context)
+        has_grad |= torch.is_grad_enabled()
+        call: KernelCall | None = self._guard(self._enter_kernel, name, function, custom, arguments, has_grad)
         if call is None:
-            return proceed(*arguments[0], **arguments[1])
+            return proceed()
         try:
             self._kernel = call
-            result = proceed(*arguments[0], **arguments[1])
-            self._guard(call.finish, result)
+            result = proceed()
+            self._guard(call.finish, result, context)
         finally:
             self._kernel = None
             call.abandon()
@@ -223,22 +259,27 @@ class Recorder(Listener):
             self.with_hidden_parameters.append(call.node)
         return result
 
-    def _enter_kernel(self, name: str, function: Any, custom: type | None, arguments: Any) -> KernelCall | None:
+    def _enter_kernel(
+        self, name: str, function: Any, custom: type | None, arguments: Any, has_grad: bool
+    ) -> KernelCall | None:
         tensors = tensors_in(arguments)
         if private.is_tracing() or not all(map(is_ordinary, tensors)):
             return None
-        if not torch.is_grad_enabled():
+        if not has_grad:
             self.nodes.snapshots.before_write(each for each in tensors if not each.requires_grad)
             return None
         region = self._region.node if self._region else None
         node = kernel_node(self.nodes, name, site=region and region.site, key=region and region.key)
         call = KernelCall(self.nodes, node, function, arguments, custom)
-        call.kernel.is_graph = call.kernel.detaches = name == COMPILE
+        if name == COMPILE:
+            call.kernel.is_graph, call.kernel.detaches = True, alters_gradients(private.running_graph())
         if self._region:
             self._region.graphs.append(node)
         return call
 
     def enter_region(self, frame: FrameType) -> None:
+        self._outside_region = observe_with(None)
+        self.nodes.snapshots.copies_all = True
         # Non-reentrant checkpointing runs a block again only for its saved tensors.
         is_recomputed = private.in_backward() and private.saved_tensor_hook()
         if self._kernel:
@@ -248,11 +289,13 @@ class Recorder(Listener):
 
     def exit_region(self, frame: FrameType) -> None:
         region, self._region = self._region, None
+        if self._outside_region:
+            private.set_dispatch_modes(self._outside_region)
         if region:  # torch 2.11 keeps no result in its frame, so there the graphs are tested as kernels
             self._guard(region.finish, frame.f_locals.get("result"))
 
     def _for_eager_run(self, on_pass: Callable[[Recording], object]) -> "Recorder":
-        return Recorder(self._model, on_pass, self._report)
+        return Recorder(self._model, on_pass, self._report, Scope(self._scope.judge, Sampler()))
 
     def before_update(self, parameters: list[Tensor]) -> None:
         """A forward pass may be waiting for its backward pass while another optimizer steps, as in a GAN."""
@@ -266,9 +309,10 @@ class Recorder(Listener):
         is_own = not (self.paused or self._busy or self._kernel or private.is_tracing()) and ordinary
         if is_own and creates_graph and not accumulates:
             result = self._unheard_by(outer, lambda: proceed(roots, gradients, *args, **kwargs))
+            self.has_derivative = True
             self._guard(derivatives.record, self.nodes, roots, gradients, targets, result)
             return result
-        arguments = self.nodes, self._model, self._guard, roots, gradients, targets, outer
+        arguments = self.nodes, self._model, self._guard, self._scope.judge, roots, gradients, targets, outer
         live: LivePass | None = self._guard(LivePass, *arguments) if is_own else None
         if live is None:
             return self._unheard_by(outer, lambda: proceed(roots, gradients, *args, **kwargs))
@@ -278,6 +322,9 @@ class Recorder(Listener):
         finally:
             self._pass = outer
             live.close()
+        if self._scope.judge:
+            with devices.NO_AUTOCAST.entered(), torch.no_grad():
+                self._guard(self._scope.judge.finish)
         recording = self._guard(live.finish, None if accumulates else result)
         if recording:
             with unheard():

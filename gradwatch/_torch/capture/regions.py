@@ -1,6 +1,6 @@
 """Runs a compiled region once in eager mode, beside the live call, and records that."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import is_dataclass, replace
 from itertools import takewhile
 from types import FrameType
@@ -11,20 +11,24 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradwatch._core.errors import NotCheckable, attempt, foreign
-from gradwatch._numerics.tolerances import FLOAT32_UNIT, FLOOR, FLOOR_16_BIT
-from gradwatch._torch import private
+from gradwatch._numerics.tolerances import FLOAT32_UNIT, FLOOR
+from gradwatch._torch import operators, private
 from gradwatch._torch.capture.edges import autograd_edges
 from gradwatch._torch.capture.nodes import Nodes
 from gradwatch._torch.model import Model, Site
 from gradwatch._torch.operators import Operator
-from gradwatch._torch.recording import Edge, Gradients, Kind, Node, Recording, Region, ancestors
+from gradwatch._torch.recording import Edge, Gradients, Kind, Leak, Node, Recording, Region, ancestors
 from gradwatch._torch.replay.sandbox import Sandbox
-from gradwatch._torch.tensors import copy_of, fingerprint, is_inexact, is_ordinary, relative_distance, size_of
+from gradwatch._torch.tensors import copy_of, fingerprint, is_ordinary, relative_distance
 
 if TYPE_CHECKING:
     from gradwatch._torch.capture.recorder import Recorder
 
 COMPILE = "torch.compile"
+_ALTERING = (
+    *("detach", "detach_", "_get_data_attr", "getattr", "_set_grad_enabled", "wrap_with_set_grad_enabled"),
+    *("autograd_function_apply", "register_hook", "trace_wrapped", "item"),
+)
 LARGEST_COPY = 2**24  # numbers of a constant; a larger one is taken to be read only
 
 
@@ -38,10 +42,14 @@ class RegionCall:
         self._compile = frame.f_locals["self"]
         self._eager: _EagerRun | None = None
         # FSDP's hooks keep state of their own, and a lazy module would initialise itself.
-        if nodes.keeps(self.node) and all(
+        args, kwargs = frame.f_locals["args"], frame.f_locals["kwargs"]
+        owner = getattr(function, "__self__", function)
+        shapes = [(each.shape, each.requires_grad) for each in _tensors_in((args, kwargs))]
+        self.node.arguments = (type(owner).__name__, getattr(function, "__qualname__", ""), str(shapes)), {}
+        nodes.sample(self.node, [])
+        if (nodes.complete or self.node.sample) and all(
             is_ordinary(p) and not nn.parameter.is_lazy(p) for p in model.parameters().values()
         ):
-            args, kwargs = frame.f_locals["args"], frame.f_locals["kwargs"]
             self._eager = attempt(lambda: _EagerRun(nodes, model, recorder, lambda: function(*args, **kwargs)))
         self._first = Node.next_order()
 
@@ -54,40 +62,38 @@ class RegionCall:
         node.unit = max([node.unit, *(each.unit for each in inner)])
         matches = [each.shape for each in outputs] == [each.shape for each in eager.outputs]
         pairs = list(zip(outputs, eager.outputs, strict=False))
-        same_masks = FLOOR_16_BIT if node.unit > FLOAT32_UNIT else 1e-3
         stand_ins = list(eager.leaves.values())
         leaves = list(map(eager.recorder.nodes.autograd.leaf, stand_ins))
-        for kernel in filter(None, (graph.kernel for graph in self.graphs)):
-            kernel.detaches = eager.recorder.detaches or any(each.hooks or each.kernel for each in inner)
         for graph in self.graphs:  # its inputs and outputs may be wider than what it computes in
             graph.unit = max(graph.unit, node.unit)
         budget = private.compiler_memory_budget()
         region = Region(self.graphs, eager.outputs, stand_ins, leaves, eager.backward, self._compile, budget)
-        if not matches or (
-            eager.sandbox.drew and any(is_inexact(a) and relative_distance(a, b) > same_masks for a, b in pairs)
-        ):
+        # Inductor draws masks of its own, and equal outputs do not show equal masks.
+        if not matches or eager.sandbox.drew:
             for kernel in filter(None, (graph.kernel for graph in self.graphs)):
                 kernel.region = replace(region, graphs=[])
             return
         if not set(nodes.autograd.frontier(autograd_edges(outputs), self._first)) <= eager.leaves.keys():
             return
         node.sources, node.order = list(eager.leaves), Node.next_order()
-        node.size = sum(each.size for each in inner) + sum(map(size_of, outputs))
         if not node.site.module and (modules := [each.site.module for each in inner if each.kind is not Kind.LEAF]):
             node.site = Site(node.site.location, _common_module(modules))
         for index, (ours, theirs) in enumerate(pairs):
             if ours.requires_grad != theirs.requires_grad:
                 has, lacks = ("compiled code", "eager mode") if ours.requires_grad else ("eager mode", "compiled code")
                 region.mismatch = f"its output {index} takes a gradient in {has}, and is detached in {lacks}"
+                nodes.leaks.mark(ours, [Leak(node, tuple(_weights_behind(eager, theirs)))])
             # Rounding never moves a float32 result this far, unless the result is nothing but rounding.
-            if node.unit <= FLOAT32_UNIT and theirs.requires_grad and theirs.numel() > 1 and not eager.sandbox.drew:
+            if node.unit <= FLOAT32_UNIT and theirs.requires_grad and theirs.numel() > 1:
                 distance = relative_distance(fingerprint(ours), fingerprint(theirs))
                 if distance > 1 and float(fingerprint(theirs).abs().mean()) > FLOOR:
                     region.forward_error = distance
             if not any(ours is earlier for earlier in outputs[:index]):
                 nodes.autograd.mark(ours, (node, index), over=self._first)
         node.region, node.inputs = region, []
-        nodes.hand_to_sampler(node)
+        nodes.hold(node)
+        if node.sample:
+            node.sample.expect(len(node.sources))
 
 
 class _EagerRun:
@@ -135,6 +141,18 @@ class _EagerRun:
             raise NotCheckable("its eager backward pass could not be recorded.")
         recording, self._passes[:] = self._passes[-1], []
         return recording
+
+
+def alters_gradients(calls: Collection[str] | None) -> bool:
+    """Whether a graph that makes these calls may mean its backward pass not to be the derivative."""
+    return calls is None or any(name in _ALTERING or operators.named(name).documented for name in calls)
+
+
+def _weights_behind(eager: _EagerRun, output: Tensor) -> list[str]:
+    """Those that it is computed from, or else the parameters nearest behind the region."""
+    names = [each.name for each in ancestors([eager.recorder.nodes.autograd.of(output)]) if each.kind is Kind.LEAF]
+    outside = [each.name for each in ancestors(eager.leaves) if each.kind is Kind.LEAF]
+    return [name for name in names if name] or [name for name in outside[-2:] if name]
 
 
 def _tensors_in(result: Any) -> list[Tensor]:

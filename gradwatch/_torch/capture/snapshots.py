@@ -14,10 +14,6 @@ SHARE_OF_MEMORY = 0.25  # of what would be free without gradwatch; the step's ow
 COPIED_AT_ONCE = 2**16  # numbers; a small constant may be a NumPy array or a running statistic, written unseen
 
 
-class OverBudget(Exception):
-    """Keeping more would put the training's own memory at risk."""
-
-
 class Snapshot:
     __slots__ = ("__weakref__", "address", "tensor", "version")
 
@@ -41,11 +37,14 @@ class Snapshot:
 
 
 class Snapshots:
-    """Gives up, by raising OverBudget, while the step still has room for its own peak."""
+    """It `is_over` its budget while the step still has room for its own peak."""
 
-    def __init__(self, lasting: bool = True) -> None:
-        """Unless they are `lasting`, snapshots go before their tensors do, and only copies take memory."""
-        self._lasting = lasting
+    def __init__(self, most_bytes: float) -> None:
+        """`most_bytes` counts the weights too."""
+        self._room, self._spent = most_bytes, 0
+        self.is_over = False
+        self.copies_all = False
+        """Once compiled code has run: a CUDA graph needs its outputs to die when they did while it was recorded."""
         self._trained: dict[int, Tensor] = {}
         self._sharing: dict[int, list[weakref.ref[Snapshot]]] = {}
         self._held: list[tuple[weakref.ref[Snapshot | Tensor], torch.device, int]] = []
@@ -55,19 +54,18 @@ class Snapshots:
     def take(self, tensor: Tensor, copy: bool = False) -> Snapshot:
         snapshot = Snapshot(tensor)
         sharing = self._sharing.get(snapshot.address)
-        if (
-            self._lasting
-            and isinstance(tensor, torch.nn.Parameter)
-            and tensor.requires_grad
-            and id(tensor) not in self._trained
-        ):
+        is_weight = isinstance(tensor, torch.nn.Parameter)
+        if is_weight and tensor.requires_grad and id(tensor) not in self._trained:
+            self._spend(size_of(tensor))
             self._trained[id(tensor)] = tensor
             self._unchecked[tensor.device] += size_of(tensor)
+        copy |= self.copies_all and not is_weight
         if copy or not snapshot.address or (not tensor.requires_grad and tensor.numel() <= COPIED_AT_ONCE):
             self.charge(snapshot, snapshot.tensor)
-            snapshot.separate()
+            if not self.is_over:
+                snapshot.separate()
             return snapshot
-        if self._lasting and not (sharing and sharing[-1]()) and not isinstance(tensor, torch.nn.Parameter):
+        if not (sharing and sharing[-1]()) and not is_weight:
             self.charge(snapshot, snapshot.tensor)
         self._sharing.setdefault(snapshot.address, []).append(weakref.ref(snapshot))
         return snapshot
@@ -86,8 +84,9 @@ class Snapshots:
                 snapshot.tensor, snapshot.version = copies[place], None
 
     def charge(self, holder: Snapshot | Tensor, tensor: Tensor) -> None:
-        """Counts the memory for as long as `holder` lives. Raises OverBudget before too much is held."""
+        """Counts the memory for as long as `holder` lives."""
         device, size = tensor.device, size_of(tensor)
+        self._spend(size)
         self._held.append((weakref.ref(holder), device, size))
         self._unchecked[device] += size
         if self._unchecked[device] >= self._slack.get(device, 0):  # asking for the free memory is slow
@@ -96,7 +95,12 @@ class Snapshots:
             free = devices.free_bytes(device) - self._gradients_to_come(device)
             self._unchecked[device], self._slack[device] = 0, free / 64
             if held > SHARE_OF_MEMORY * (held + free):
-                raise OverBudget
+                self.is_over = True
+
+    def _spend(self, size: int) -> None:
+        self._spent += size
+        if self._spent > self._room:
+            self.is_over = True
 
     def _gradients_to_come(self, device: torch.device) -> int:
         """In bytes. One that is added to an existing `.grad` is freed again before the next is made."""
@@ -106,5 +110,6 @@ class Snapshots:
 
     def forget_released(self) -> None:
         alive = ((key, [each for each in references if each()]) for key, references in self._sharing.items())
+        self._spent = sum(map(size_of, self._trained.values()))
         self._sharing = {key: references for key, references in alive if references}
         self._held = [entry for entry in self._held if entry[0]() is not None]

@@ -5,32 +5,33 @@ from functools import partial
 from gradwatch._core.checks import Cadence, Row
 from gradwatch._torch.capture.window import Window
 from gradwatch._torch.checks.accumulation import AccumulationCheck, WeightsCheck
+from gradwatch._torch.checks.aten import AtenCheck
 from gradwatch._torch.checks.compiled import CompiledCheck
-from gradwatch._torch.checks.cpu import CpuCheck
 from gradwatch._torch.checks.finite_difference import FiniteDifferenceCheck
 from gradwatch._torch.checks.gradients import ClippingCheck, StaleCastCheck, StaleGradientCheck, SteppedTwiceCheck
 from gradwatch._torch.checks.hooks import HookCheck
 from gradwatch._torch.checks.kernel import KernelCheck
 from gradwatch._torch.checks.nonfinite import NonfiniteCheck
-from gradwatch._torch.checks.recomputation import CutOffCheck, RecomputationCheck
-from gradwatch._torch.checks.reference import ReferenceCheck
+from gradwatch._torch.checks.operator import OperatorCheck
+from gradwatch._torch.checks.recomputation import CutOffCheck, LeakCheck, RecomputationCheck
 from gradwatch._torch.checks.second_loss import SecondLossCheck
 from gradwatch._torch.checks.update import Update, UpdateCheck
 from gradwatch._torch.recording import Recording
 from gradwatch._torch.replay.paths import FLOAT64, NATIVE
 
-ALWAYS, RARE, ON_REQUEST = Cadence.ALWAYS, Cadence.RARE, Cadence.ON_REQUEST
+ALWAYS, ON_REQUEST = Cadence.ALWAYS, Cadence.ON_REQUEST
 
 AFTER_BACKWARD: list[Row[Recording]] = [
     Row("nonfinite", NonfiniteCheck, ALWAYS, 0.1, is_path=False),
     Row("recomputation", RecomputationCheck, ALWAYS, 0.0, is_path=False),
+    Row("leak", LeakCheck, ALWAYS, 0.0, is_path=False),
     Row("kernel", KernelCheck, ALWAYS, 0.5, is_path=False),
     Row("eager", CompiledCheck, ALWAYS, 0.1, is_path=False),
-    Row("float64", partial(ReferenceCheck, "float64", FLOAT64), ALWAYS, 3.0),
-    Row("native", partial(ReferenceCheck, "native", NATIVE), ON_REQUEST, 1.5),
-    Row("unfused", partial(ReferenceCheck, "unfused", NATIVE), ON_REQUEST, 1.5),
-    Row("finite_difference", FiniteDifferenceCheck, RARE, 0.5),
-    Row("cpu", CpuCheck, RARE, 0.1),
+    Row("aten", AtenCheck, ALWAYS, 2.0, is_path=False),
+    Row("float64", partial(OperatorCheck, "float64", FLOAT64), ALWAYS, 3.0),
+    Row("native", partial(OperatorCheck, "native", NATIVE), ON_REQUEST, 1.5),
+    Row("unfused", partial(OperatorCheck, "unfused", NATIVE), ON_REQUEST, 1.5),
+    Row("finite_difference", FiniteDifferenceCheck, ALWAYS, 0.5),
     Row("hook", HookCheck, ALWAYS, 0.0, is_path=False),
 ]
 BEFORE_UPDATE: list[Row[Window]] = [

@@ -11,10 +11,9 @@ from torch import Tensor
 from gradwatch._core.causes import Cause, shorten
 from gradwatch._core.checks import Finding, Request, Result
 from gradwatch._core.errors import NotCheckable, contained
-from gradwatch._core.records import Notice, Skipped
+from gradwatch._core.records import Notice
 from gradwatch._numerics.gap import Gap
-from gradwatch._numerics.tolerances import floor
-from gradwatch._numerics.verdict import Verdict
+from gradwatch._numerics.verdict import Fault, Unchecked, decide
 from gradwatch._torch import private
 from gradwatch._torch.capture.window import Window
 from gradwatch._torch.checks.second_loss import Sum, compare
@@ -62,7 +61,7 @@ class AccumulationCheck:
     def run(self, window: Window, request: Request) -> Result:
         if len(window.passes) < 2:
             is_named = PATH in request.options.named_paths
-            return Result(skipped=[Skipped("the step has only one micro-batch.", PATH)] * is_named)
+            return Result([Unchecked("the step has only one micro-batch.", path=PATH)] if is_named else [])
         result = _against_sum(window, request)
         if len(parts := window.micro_batches) > 1:
             detail = (
@@ -85,10 +84,9 @@ def _against_sum(window: Window, request: Request) -> Result:
             and (gradient := window.parameters[name].grad) is not None
         ):
             gap = Gap.between(flatten(gradient), flatten(total) * (window.factor / window.unscaled_by))
-            verdict = Verdict(name, PATH, gap, math.nan, floor(torch.finfo(gradient.dtype).eps / 2))
-            verdicts.append(verdict.as_fault(0.0, persistent=None) if gap.error > verdict.allowance else verdict)
+            verdicts.append(decide(name, PATH, gap, torch.finfo(gradient.dtype).eps / 2))
     cause = Cause(PATH, details=("the total is not the sum of its micro-batches' gradients",))
-    return Result(verdicts, [Finding([each for each in verdicts if each.kind], cause)])
+    return Result(list(verdicts), [Finding([each for each in verdicts if isinstance(each, Fault)], cause)])
 
 
 def _parts_and_whole(window: Window, parts: Sequence[MicroBatch]) -> tuple[Sum, Sum]:

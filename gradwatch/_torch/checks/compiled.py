@@ -3,29 +3,26 @@
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
 from gradwatch._core.causes import Cause, percent
 from gradwatch._core.checks import Request, Result
 from gradwatch._core.errors import NotCheckable, attempt
-from gradwatch._numerics.gap import Gap, difference, norm, ratio
-from gradwatch._numerics.tolerances import FLOAT32_UNIT, STEADY, floor, jitter
-from gradwatch._numerics.verdict import Verdict, with_sample
-from gradwatch._torch import devices
-from gradwatch._torch.localize.causes import affected_by, cause_at, gap_behind, renamed, result_of
+from gradwatch._numerics.gap import Gap
+from gradwatch._numerics.tolerances import FLOAT32_UNIT, jitter
+from gradwatch._numerics.verdict import Compared, Fault, Passed, decide, excused
+from gradwatch._torch.localize.causes import cause_at
+from gradwatch._torch.localize.reach import Bearing, blame, by_input, passed_on, unchecked_behind
 from gradwatch._torch.localize.regions import narrowed
-from gradwatch._torch.recording import Call, Kind, Recording, Region
+from gradwatch._torch.recording import Call, Edge, Gradients, Kind, Recording, Region
 from gradwatch._torch.replay.paths import FLOAT64
-from gradwatch._torch.replay.step import StepProgram
-from gradwatch._torch.replay.trial import Flat, Roll, named
-from gradwatch._torch.tensors import is_finite
+from gradwatch._torch.replay.step import StepReplay
+from gradwatch._torch.tensors import flatten, gaps_between, is_finite
 
 PATH = "eager"
 ROLLS = 4
-_TOO_NOISY = (
-    "rounding inside compiled code moves them so far that a flipped sign would not show. Compile smaller parts."
-)
 _GOES_AWAY = "it goes away on the eager path"
 
 
@@ -37,7 +34,7 @@ class CompiledCheck:
         """Narrowing compiles, so it is done once for each region."""
 
     def run(self, recording: Recording, request: Request) -> Result:
-        result = Result()
+        result, bearings = Result(), list[Bearing]()
         for call in recording.calls_of(Kind.REGION):
             region, eager = call.node.region, recording.live[call.node].eager
             if (
@@ -52,81 +49,71 @@ class CompiledCheck:
                 detail = f"its forward result is {percent(region.forward_error)} off eager mode's"
                 result.add(_without_figures(recording, call, request, detail))
             elif call.outgoing is None:
-                result.add(gap_behind(recording, call.node, "its gradients could not be told apart.", PATH))
+                result.add(unchecked_behind(recording, [call.node], "its gradients could not be told apart.", PATH))
             else:
-                verdicts, cause = _compare(call, region, eager), None
-                if any(verdict.kind for verdict in verdicts):
-                    right = [
-                        leaf.name for v in verdicts if not v.kind and (leaf := region.leaves[int(v.parameter)]).name
-                    ]
-                    details, key = [_GOES_AWAY, *filter(None, [region.mismatch])], call.node.key
-                    cause = self._causes.get(key) or narrowed(call.node, region, eager, right, details)
-                    self._causes[key] = replace(cause, write_bundle=None)
-                result.add(result_of(recording, call, request.names, verdicts, cause))
-                blind = [each for each in verdicts if each.blind and not each.negligible]
-                unseen = renamed(blind, affected_by(recording, call, request.names))
-                result.uncovered |= {each.parameter: _TOO_NOISY for each in unseen}
+                verdicts = _compare(call, region, eager)
+                bearings += by_input(call.node, verdicts)
+                if faults := by_input(call.node, [each for each in verdicts if each.kind]):
+                    result.add(blame(recording, request.names, faults, self._cause(call, region, eager, verdicts)))
+        result.add(passed_on(recording, request.names, bearings))
         return result
+
+    def _cause(self, call: Call, region: Region, eager: Recording, verdicts: list[Compared]) -> Cause:
+        right = [name for each in verdicts if not each.kind and (name := region.leaves[int(each.parameter)].name)]
+        details, key = [_GOES_AWAY, *filter(None, [region.mismatch])], call.node.key
+        cause = self._causes.get(key) or narrowed(call.node, region, eager, right, details)
+        self._causes[key] = replace(cause, write_bundle=None)
+        return cause
 
 
 def _refused(recording: Recording, call: Call, request: Request, error: NotCheckable) -> Result:
     """Eager mode raises where a saved tensor has changed. Compiled code then goes on with the wrong values."""
     if "modified by an inplace operation" not in str(error.__cause__):
-        return gap_behind(recording, call.node, str(error), PATH)
+        return unchecked_behind(recording, [call.node], str(error), PATH)
     return _without_figures(recording, call, request, f"in eager mode, {error}")
 
 
 def _without_figures(recording: Recording, call: Call, request: Request, detail: str) -> Result:
-    gap = Gap(math.nan, math.nan, math.nan)
-    faults = [Verdict(str(index), PATH, gap, math.nan, 0.0, "diverged", True) for index in call.wanted]
-    return result_of(recording, call, request.names, faults, cause_at(call.node, [detail]))
+    fault = Fault("", PATH, Gap(math.nan, math.nan, math.nan), persistent=True)
+    return blame(recording, request.names, [Bearing(call.node, fault, call.wanted)], cause_at(call.node, [detail]))
 
 
-def _compare(call: Call, region: Region, eager: Recording) -> list[Verdict]:
-    device, unit = devices.for_float64(region.stand_ins[0].device), call.node.unit
-    ours = Flat(named(call.outgoing or {}), device)
-    theirs = Flat(named({i: leaf.grad for i, leaf in enumerate(region.stand_ins) if leaf.grad is not None}), device)
-    gaps = {name: Gap.between(ours.get(name), theirs.get(name)) for name in map(str, call.wanted)}
-    verdicts = {
-        name: Verdict(name, PATH, gap, math.nan, floor(unit))
-        for name, gap in gaps.items()
-        if math.isfinite(gap.distance)
-    }
-    if suspects := [name for name, verdict in verdicts.items() if verdict.gap.error > verdict.allowance]:
-        total = math.hypot(*(verdict.gap.reference_norm for verdict in verdicts.values()))
-        noises, exact = _noise(region, eager, theirs, suspects, unit)
-        for name in suspects:
-            verdict, distance = verdicts[name], verdicts[name].gap.distance
-            if name in exact:  # compiled code often keeps more digits than eager mode
-                distance = min(distance, norm(difference(ours.get(name), exact[name])))
-            noise = ratio(noises[name], verdict.gap.reference_norm)
-            is_tiny = max(verdict.gap.norm, verdict.gap.reference_norm) < 10 * max(unit, FLOAT32_UNIT) ** 1.5 * total
-            if distance > max(STEADY * noises[name], verdict.allowance * verdict.gap.reference_norm) and not is_tiny:
-                verdicts[name] = with_sample(verdict.as_fault(noise, persistent=None), ours, theirs)
-            else:
-                is_zero = name in exact and norm(exact[name]) < 1e-3 * verdict.gap.reference_norm
-                verdicts[name] = replace(verdict.as_rounding(noise=noise), negligible=is_zero or is_tiny)
+def _compare(call: Call, region: Region, eager: Recording) -> list[Compared]:
+    unit, ours = call.node.unit, {index: each for index, each in (call.outgoing or {}).items() if index in call.wanted}
+    theirs = {index: gradient for index in call.wanted if (gradient := region.stand_ins[index].grad) is not None}
+    gaps = {index: gap for index, gap in gaps_between(ours, theirs).items() if math.isfinite(gap.distance)}
+    verdicts = {index: decide(str(index), PATH, gap, unit) for index, gap in gaps.items()}
+    suspects = [index for index, verdict in verdicts.items() if verdict.kind]
+    if not suspects:
+        return list(verdicts.values())
+    exact, noises = _noise(region, eager, {index: theirs[index] for index in suspects if index in theirs}, unit)
+    from_exact = gaps_between({index: ours[index] for index in exact if index in ours}, exact)
+    rounding = 10 * max(unit, FLOAT32_UNIT) ** 1.5 * math.hypot(*(gap.reference_norm for gap in gaps.values()))
+    for index in suspects:
+        # Compiled code often keeps more digits than eager mode.
+        gap = min(gaps[index], from_exact.get(index, gaps[index]), key=lambda gap: gap.distance)
+        verdict = decide(str(index), PATH, gap, unit, noises.get(index, 0.0))
+        is_zero = index in exact and from_exact[index].reference_norm < 1e-3 * gaps[index].reference_norm
+        if max(gap.norm, gap.reference_norm) < rounding or (is_zero and isinstance(verdict, Passed)):
+            verdict = replace(excused(verdict, math.inf), advisory=True)
+        if isinstance(verdict, Fault):
+            verdict = verdict.with_sample(*(flatten(each[index]) if index in each else None for each in (ours, theirs)))
+        verdicts[index] = verdict
     return list(verdicts.values())
 
 
-def _noise(
-    region: Region, eager: Recording, theirs: Mapping[str, Tensor], suspects: list[str], unit: float
-) -> tuple[dict[str, float], Mapping[str, Tensor]]:
-    """How far rounding moves eager mode's gradients, forward rounding included, and their float64 values."""
-    program = StepProgram(eager, eager.bits(eager.parameters, others=True))
-    positions = {leaf: str(index) for index, leaf in enumerate(region.leaves)}
-    device = devices.for_float64(program.device)
+def _noise(region: Region, eager: Recording, theirs: Gradients, unit: float) -> tuple[Gradients, dict[int, float]]:
+    """The float64 values of eager mode's gradients, and how far rounding moves them, forward rounding included."""
+    replay = StepReplay(eager, eager.bits(eager.parameters, others=True))
 
-    def by_position(gradients: Mapping[str, Tensor] | None) -> Mapping[str, Tensor]:
-        leaves = {key: program.edges[key][0] for key in gradients or ()}
-        return Flat(
-            {positions[leaf]: gradients[key] for key, leaf in leaves.items() if gradients and leaf in positions}, device
-        )
+    def by_position(gradients: Mapping[Edge, Tensor] | None) -> Gradients:
+        found = ((index, (gradients or {}).get((region.leaves[index], 0))) for index in theirs)
+        return {index: gradient for index, gradient in found if gradient is not None}
 
-    exact = by_position(attempt(lambda: program.gradients(FLOAT64, Roll())))
-    rolls = [by_position(attempt(lambda: program.free_running(roll, jitter(unit)))) for roll in range(ROLLS)]  # noqa: B023
-    distances = {
-        name: [norm(difference(each[name], theirs.get(name))) for each in (exact, *rolls) if name in each]
-        for name in suspects
-    }
-    return {name: max(each, default=0.0) for name, each in distances.items()}, exact
+    exact = by_position(replay.gradients(FLOAT64))
+    noises: dict[int, float] = {}
+    rolls = (by_position(attempt(partial(replay.free_running, roll, jitter(unit)))) for roll in range(ROLLS))
+    for gradients in (exact, *rolls):
+        for index, gap in gaps_between(gradients, {index: theirs[index] for index in gradients}).items():
+            noises[index] = max(noises.get(index, 0.0), gap.distance)
+    return exact, noises

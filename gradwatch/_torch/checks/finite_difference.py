@@ -1,92 +1,124 @@
-"""Tests each operator's float64 backward against its float64 forward. It finds formulas that are always wrong."""
+"""Tests each operator's float64 backward against its float64 forward, on the CPU. It finds formulas that are wrong."""
 
-from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from functools import partial
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from gradwatch._core.causes import Cause
 from gradwatch._core.checks import Request, Result
-from gradwatch._core.errors import attempt
-from gradwatch._numerics.differences import PATH
-from gradwatch._numerics.tolerances import forward_floor
-from gradwatch._numerics.verdict import Verdict
+from gradwatch._core.errors import NotCheckable, attempt
+from gradwatch._numerics.slopes import PATH
+from gradwatch._numerics.tolerances import FLOAT32_UNIT, forward_floor
+from gradwatch._numerics.verdict import Compared
 from gradwatch._torch import operators
+from gradwatch._torch.capture.samples import has_formula
+from gradwatch._torch.checks.lines import Lines
 from gradwatch._torch.localize import bundle, derivatives
-from gradwatch._torch.localize.causes import cause_at, result_of
-from gradwatch._torch.localize.operator import NOT_THE_DERIVATIVE
-from gradwatch._torch.recording import Call, Kind, Recording
+from gradwatch._torch.localize.causes import NOT_THE_DERIVATIVE, cause_at
+from gradwatch._torch.localize.reach import Bearing, blame, by_input, passed_on
+from gradwatch._torch.recording import Call, Gradients, Kind, Recording
 from gradwatch._torch.replay.evaluate import evaluate, prepared
-from gradwatch._torch.replay.objective import Objective
-from gradwatch._torch.replay.paths import FLOAT64
-from gradwatch._torch.sampling.pieces import Cutter, Piece, calls_in
-from gradwatch._torch.sampling.rotation import is_view
+from gradwatch._torch.replay.formula import judge_formula
+from gradwatch._torch.replay.paths import CPU, Path
 from gradwatch._torch.tensors import is_finite, relative_distance
-
-CALLS_OF_EACH_LINE = 2  # a formula is the same in every layer, so the layers take turns
-PIECE_SIZE = 2**15  # numbers
 
 
 class FiniteDifferenceCheck:
+    """A formula does not change, so a line is tested when it is new, rarely after that, and always once it is wrong."""
+
     def __init__(self) -> None:
-        self._turns = 0
-        self._faulty: dict[Hashable, int] = {}
+        self._lines = Lines()
+        self._faulty: set[Hashable] = set()
+        self._limited: set[Hashable] = set()
+        """The lines that could not be tested sharply, which count against every check's coverage."""
 
     def run(self, recording: Recording, request: Request) -> Result:
-        self._turns += 1
-        result, wanted = Result(), recording.bits(request.names, others=True)
-        by_line = defaultdict[Hashable, list[Call]](list)
-        for call in recording.calls_of(Kind.OPERATOR, Kind.DERIVATIVE):
-            if recording.upstream[call.node] & wanted:
-                by_line[call.node.signature].append(call)
-        for line, calls in by_line.items():
-            start = self._turns * CALLS_OF_EACH_LINE % len(calls)
-            is_due = request.thorough and not (is_view(calls[0].node) or calls[0].node.operator.cast)
-            in_turn, count = calls[start:] + calls[:start], CALLS_OF_EACH_LINE * is_due
-            for call in in_turn[:count]:
-                result.add(self._check(recording, call, request))
-            for call in in_turn[count:] if line in self._faulty or request.options.wants(PATH) else ():
-                result.add(self._check(recording, call, request))
-        if request.options.wants(PATH) and recording.complete:
-            result.covered = {verdict.parameter for verdict in result.verdicts}
+        reached = [
+            node for node in recording.reached(request.names) if node.kind is Kind.OPERATOR and has_formula(node)
+        ]
+        is_due = request.thorough or request.options.wants(PATH)
+        due = {node for node in reached if is_due or node not in self._lines or node.signature in self._faulty}
+        calls = [call for call in recording.samples if call.node in due]
+        calls += recording.calls_of(Kind.DERIVATIVE) if is_due or None in self._faulty else []
+        result, bearings = Result(), list[Bearing]()
+        wrong: dict[Hashable, tuple[Cause, list[Bearing]]] = {}
+        for call in sorted(calls, key=lambda call: -call.node.order):
+            node = call.node
+            try:
+                verdicts = _judge(call)
+            except NotCheckable as error:
+                self._lines.note(node, f"its formula could not be tested: {error}")
+                self._limited.add(node.signature)
+                continue
+            self._lines.note(node, verdicts)
+            bearings += by_input(node, verdicts)
+            if any(each.blind for each in verdicts):
+                self._limited.add(node.signature)
+            if faults := by_input(node, [each for each in verdicts if each.kind]):
+                if node.signature not in wrong:
+                    wrong[node.signature] = _cause(call), []
+                wrong[node.signature][1].extend(faults)
+        for line, (cause, faults) in wrong.items():
+            result.add(blame(recording, request.names, faults, cause))
+            if not cause.deliberate:
+                self._faulty.add(line if faults[0].node.kind is Kind.OPERATOR else None)
+        judged = {bearing.node for bearing in bearings}
+        rest = [
+            node
+            for node in reached
+            if node not in judged and (node not in self._lines or node.signature in self._limited)
+        ]
+        result.add(self._lines.stand_in(recording, rest, bearings))
+        result.add(passed_on(recording, request.names, bearings))
         return result
 
-    def _check(self, recording: Recording, call: Call, request: Request) -> Result:
-        """A fault is looked for in the same rows again, and then in every call of its line."""
-        result, line = Result(), call.node.signature
-        plans = Cutter(PIECE_SIZE, self._faulty.get(line, self._turns)).plans(call) if recording.complete else []
-        for part in (
-            calls_in([Piece(call, plan) for plan in plans], call) if plans and not plans[0].is_whole else [call]
-        ):
-            verdicts = attempt(partial(_judge, part)) or []
-            cause = _cause(part) if any(verdict.kind for verdict in verdicts) else None
-            result.add(result_of(recording, part, request.names, verdicts, cause))
-            if cause and not cause.deliberate:
-                self._faulty.setdefault(line, self._turns)
-        return result
 
-
-def _judge(call: Call) -> list[Verdict]:
+def _judge(call: Call) -> list[Compared]:
     node, operator = call.node, call.node.operator
-    # Padding is left out of the gradient by request.
-    if node.arguments[1].get("padding_idx") is not None or not is_finite(call.incoming.values()):
-        return []
-    inputs, constraint = prepared(node, call.inputs, FLOAT64), operator.constraint
+    if not is_finite(call.incoming.values()):
+        return []  # the sentinel's business
+    # In float64, nearest interpolation computes its indices in float64 going forward, and in float32 going back.
+    is_nearest = operator.name == "interpolate" and str(node.arguments[1].get("mode", "nearest")).startswith("nearest")
+    verdicts = (
+        _judge_on(call, replace(CPU, dtype=torch.float32)) if is_nearest else attempt(lambda: _judge_on(call, CPU))
+    )
+    if verdicts is None:  # it has no float64
+        return _judge_on(call, Path(torch.float32, cpu=True))
+    return verdicts
+
+
+def _judge_on(call: Call, path: Path) -> list[Compared]:
+    node, operator = call.node, call.node.operator
+    inputs, constraint = prepared(node, call.inputs, path), operator.constraint
     with torch.no_grad():
         if constraint and relative_distance(constraint(inputs[0]), inputs[0]) > forward_floor(node.unit) / 10:
             constraint = None
+    # Together these two are the identity, also where a number is zero.
+    is_round_trip = (
+        operator.name == "to_dense" and (source := node.sources[0]) and source[0].operator.name == "to_sparse"
+    )
 
     def function(values: Sequence[Tensor]) -> list[Tensor]:
-        return evaluate(call, [constraint(values[0]), *values[1:]] if constraint else values, FLOAT64)
+        first = values[0].to_sparse() if is_round_trip else constraint(values[0]) if constraint else values[0]
+        return evaluate(call, [first, *values[1:]], path)
 
-    if operator.name == "to_dense" and (source := node.sources[0]) and source[0].operator.name == "to_sparse":
-        dense = [inputs[0].detach().to_dense()]  # together they are the identity, also where a number is zero
-        return Objective(lambda values: function([values[0].to_sparse()]), dense, [0], call.incoming).outcome.verdicts
-    if operator.ambiguous and not operator.moves:
-        return []
-    return Objective(function, inputs, call.wanted, call.incoming, shifted=not operator.smooth).outcome.verdicts
+    if is_round_trip:
+        inputs = [inputs[0].detach().to_dense()]
+    is_shifted = not (operator.smooth or is_round_trip)
+    verdicts = judge_formula(function, inputs, call.wanted, _without_padding(call), is_shifted)
+    return [replace(each, unit=min(each.unit, FLOAT32_UNIT)) for each in verdicts]
+
+
+def _without_padding(call: Call) -> Gradients:
+    """An embedding's padding is left out of the gradient by request."""
+    args, kwargs = call.node.filled(call.inputs, call.arguments)
+    padding = operators.argument((2, "padding_idx"), args, kwargs) if call.node.operator.name == "embedding" else None
+    if padding is None:
+        return call.incoming
+    indices, table = args[:2] if not args[0].is_floating_point() else args[1::-1]
+    return {0: call.incoming[0] * (indices != padding % len(table)).unsqueeze(-1)}
 
 
 def _cause(call: Call) -> Cause:
@@ -94,10 +126,9 @@ def _cause(call: Call) -> Cause:
     if node.kind is Kind.DERIVATIVE:
         inner = [each.operator for each in (call.body.nodes if call.body else ())]
         if higher := derivatives.first_wrong(call, derivatives.disagrees):
-            detail = f"its derivative of order {higher[1] + 1} is wrong"
-            return cause_at(
-                higher[0].node, [detail], bundle.of_call(higher[0], PATH, higher[1]), higher[0].node.operator.documented
-            )
+            wrong, order = higher
+            detail = f"its derivative of order {order + 1} is wrong"
+            return cause_at(wrong.node, [detail], bundle.of_call(wrong, PATH, order), wrong.node.operator.documented)
         return cause_at(node, [NOT_THE_DERIVATIVE], deliberate=any(each.documented for each in inner))
     deliberate = operators.is_documented(node.operator, node.arguments[1])
     return cause_at(node, [NOT_THE_DERIVATIVE], bundle.of_call(call, PATH), deliberate)

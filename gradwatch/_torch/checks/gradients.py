@@ -9,7 +9,7 @@ from gradwatch._core.checks import Finding, Request, Result
 from gradwatch._core.records import Notice, list_names
 from gradwatch._numerics.gap import Gap
 from gradwatch._numerics.tolerances import FLOOR_16_BIT
-from gradwatch._numerics.verdict import Verdict
+from gradwatch._numerics.verdict import Fault
 from gradwatch._torch.capture.window import Window
 from gradwatch._torch.localize import bundle
 
@@ -57,10 +57,10 @@ class StaleCastCheck:
         if (stale := window.stale_cast) is None:
             return Result()
         gap = Gap(math.nan, 1.0, stale.distance)
-        faults = [Verdict(name, "float64", gap, math.nan, FLOOR_16_BIT, "diverged", True) for name in stale.parameters]
+        faults = [Fault(name, "float64", gap, allowance=FLOOR_16_BIT, persistent=True) for name in stale.parameters]
         detail = (
             f"{stale.operator.name} used autocast's cached {stale.dtype} copy of a weight that has changed since. "
             "Leave the autocast block first, or pass cache_enabled=False."
         )
         cause = Cause("autocast", stale.site.module, stale.site.location, (detail,), False, bundle.of_stale_cast())
-        return Result(faults, [Finding(faults, cause)])
+        return Result(list(faults), [Finding(faults, cause)])

@@ -6,8 +6,8 @@ from gradwatch._core.causes import Cause
 from gradwatch._core.checks import Finding, Request, Result
 from gradwatch._numerics.gap import Gap
 from gradwatch._numerics.tolerances import floor
-from gradwatch._numerics.verdict import Verdict
-from gradwatch._torch.localize.causes import in_model_order
+from gradwatch._numerics.verdict import Fault
+from gradwatch._torch.localize.reach import in_model_order
 from gradwatch._torch.recording import OUTSIDE, Recording
 from gradwatch._torch.tensors import flatten
 
@@ -28,7 +28,8 @@ class HookCheck:
                         name for name in recording.nearest((node, index)) if name in request.names or name == OUTSIDE
                     ]
                     faults = [
-                        Verdict(name, "finite_difference", gap, math.nan, floor(node.unit), gap.kind) for name in names
+                        Fault(name, "finite_difference", gap, allowance=floor(node.unit), kind=gap.kind)
+                        for name in names
                     ]
                     cause = Cause(
                         "a tensor's gradient hook",

@@ -8,7 +8,7 @@ from gradwatch._torch.recording import Recording
 
 class NonfiniteCheck:
     def run(self, recording: Recording, request: Request) -> Result:
-        names = nonfinite.spoiled(recording, recording.parameters)
+        names = nonfinite.spoiled(recording)
         if not names:
             return Result()
         if not nonfinite.has_finite_weights(recording.model):

@@ -1,6 +1,5 @@
 """Judges the digests of all ranks, on rank 0: replicas, the reduce-scatter, collectives in the loss, and clipping."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -12,7 +11,7 @@ from gradwatch._core.checks import Finding, Result, unmeasured
 from gradwatch._core.records import Notice
 from gradwatch._numerics.gap import Gap
 from gradwatch._numerics.tolerances import FLOOR, FLOOR_16_BIT
-from gradwatch._numerics.verdict import Verdict
+from gradwatch._numerics.verdict import Fault
 from gradwatch._torch.distributed.digests import Digests, Replica
 
 PATH = "reduction"
@@ -98,7 +97,7 @@ def _reduce_scatter(ranks: Sequence[Digests]) -> Iterator[Finding]:
     for name, (ours, theirs, size) in sums.items():
         gap = Gap.between(ours, abs(factor) * theirs)
         if gap.distance > LOOSE * abs(factor) * max(size, least) or not factor:
-            faults.append(Verdict(name, "the ranks' own gradients", gap, math.nan, FLOOR, "diverged"))
+            faults.append(Fault(name, "the ranks' own gradients", gap, allowance=FLOOR))
     if faults:
         yield Finding(
             faults, Cause("reduce_scatter", details=("the shards are not those of the ranks' mean gradient",))
@@ -116,7 +115,7 @@ def _collectives(ranks: Sequence[Digests]) -> Iterator[Finding]:
             continue
         gaps = [(Gap.between(ours, theirs * factor), factor) for size in sizes for factor in (size, 1 / size)]
         if all(gap.distance > max(2 * FLOOR_16_BIT * gap.reference_norm, rounding * max(f, 1)) for gap, f in gaps):
-            fault = Verdict("", "finite_difference", gaps[0][0], math.nan, FLOOR, "diverged", True)
+            fault = Fault("", "finite_difference", gaps[0][0], allowance=FLOOR, persistent=True)
             yield Finding([replace(fault, parameter=name) for name in first.names], first.cause)
 
 

@@ -7,12 +7,13 @@ from gradwatch._core.checks import Finding, Request, Result
 from gradwatch._core.records import Notice
 from gradwatch._numerics.gap import Gap
 from gradwatch._numerics.tolerances import FLOOR
-from gradwatch._numerics.verdict import Verdict
+from gradwatch._numerics.verdict import Fault
 from gradwatch._torch.capture.window import Window
 from gradwatch._torch.localize import bundle
-from gradwatch._torch.localize.causes import cause_at, definition_lines, in_model_order
+from gradwatch._torch.localize.causes import cause_at, definition_lines
+from gradwatch._torch.localize.reach import in_model_order, place_of
 from gradwatch._torch.localize.recomputation import Mismatch, first_mismatch, is_checkpoint
-from gradwatch._torch.recording import OUTSIDE, Node, Recording
+from gradwatch._torch.recording import OUTSIDE, Kind, Node, Recording, ancestors
 
 PATH = "finite_difference"
 
@@ -30,9 +31,9 @@ class RecomputationCheck:
                 if names and mismatch.only_precision:
                     result.notices.append(_other_precision(node, mismatch, names))
                 elif names and (kernel.hidden or is_checkpoint(kernel, live)):
-                    faults = [Verdict(name, PATH, mismatch.gap, math.nan, FLOOR, "diverged") for name in names]
+                    faults = [Fault(name, PATH, mismatch.gap, allowance=FLOOR) for name in names]
                     cause = cause_at(node, [_describe(mismatch), *definition_lines(node)])
-                    result.add(Result(faults, [Finding(in_model_order(recording, faults), cause)]))
+                    result.add(Result(list(faults), [Finding(in_model_order(recording, faults), cause)]))
         return result
 
 
@@ -56,6 +57,35 @@ def _other_precision(node: Node, mismatch: Mismatch, names: list[str]) -> Notice
     return Notice(text, "precision_loss", names, key=f"recomputed {node.operator.name}")
 
 
+class LeakCheck:
+    """A tensor left a checkpoint or a compiled region without its graph, and the loss depends on it."""
+
+    def run(self, recording: Recording, request: Request) -> Result:
+        result = Result()
+        origins = dict.fromkeys(leak.origin for node in recording.nodes for leak in node.leaks if leak.origin.region)
+        for node in (*origins, *(each for each in recording.nodes if each.kernel)):
+            for place, borrower in node.borrowers.items():
+                if node.region:
+                    names, path, remedy = place, "eager", f"{node.region.mismatch}; it goes away on the eager path"
+                elif maker := recording.live[node].remade.get(place):
+                    names, path = _weights_behind(recording, node, maker), PATH
+                    remedy = f"{place_of(maker)} is computed inside it, where a reentrant checkpoint keeps no graph. Return it, or pass use_reentrant=False."
+                else:
+                    continue
+                gap = Gap(math.nan, math.nan, math.nan)
+                faults = [Fault(name, path, gap, persistent=True) for name in names if name in request.names]  # type: ignore[attr-defined]
+                details = [f"{place_of(borrower)} uses a tensor from it that carries no gradient", remedy]
+                result.findings += (
+                    [Finding(in_model_order(recording, faults), cause_at(node, details))] if faults else []
+                )
+        return result
+
+
+def _weights_behind(recording: Recording, checkpoint: Node, maker: Node) -> list[str]:
+    inside = [each.name for each in ancestors([(maker, 0)]) if each.kind is Kind.LEAF and each.name]
+    return inside or [name for source in checkpoint.sources for name in recording.nearest(source)]
+
+
 class CutOffCheck:
     """A reentrant checkpoint whose inputs take no gradient is never differentiated, and nor are its parameters."""
 
@@ -66,7 +96,7 @@ class CutOffCheck:
             names = [name for name in hidden if name in request.names and name not in window.received]
             if names and window.received and not any(node.sources) and any(map(callable, node.arguments[0])):
                 faults = [
-                    Verdict(name, PATH, Gap(0.0, math.nan, math.nan), math.nan, FLOOR, "zero", True) for name in names
+                    Fault(name, PATH, Gap(0.0, math.nan, math.nan), kind="zero", persistent=True) for name in names
                 ]
                 detail = "none of its inputs takes a gradient, so its block gets none. Pass use_reentrant=False."
                 result.findings.append(Finding(faults, cause_at(node, [detail], bundle.of_checkpoint())))

@@ -1,22 +1,26 @@
 """`reference=`: two spellings of one loss must have the same gradients."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from gradwatch._core.causes import Cause
 from gradwatch._core.checks import Finding, Request, Result
-from gradwatch._core.errors import NotCheckable
-from gradwatch._numerics.verdict import Explained, judge
+from gradwatch._core.errors import NotCheckable, attempt
+from gradwatch._numerics.gap import Vector, difference, norm
+from gradwatch._numerics.tolerances import FLOAT32_UNIT, jitter
+from gradwatch._numerics.verdict import Compared, Fault, decide
 from gradwatch._torch.capture.window import Window
 from gradwatch._torch.recording import add_to
+from gradwatch._torch.replay.calls import Roll
 from gradwatch._torch.replay.paths import TRAINING, Path
 from gradwatch._torch.replay.rerun import Rerun
-from gradwatch._torch.replay.trial import ReplayTrial, Roll
+from gradwatch._torch.tensors import flatten, gaps_between
 
 PATH = "reference"
+ROLLS = 4
 
 
 class Sum:
@@ -38,31 +42,41 @@ class Sum:
         return [rerun.loss for rerun in self.reruns]
 
 
-@dataclass(frozen=True)
-class _Pair:
-    """Implements `trial.Program`, with the second loss as its native path. User code never gets float64."""
-
-    first: Sum
-    second: Sum
-
-    @property
-    def unit(self) -> float:
-        return self.first.reruns[0].unit
-
-    @property
-    def device(self) -> torch.device:
-        return self.first.reruns[0].device
-
-    def gradients(self, path: Path, roll: Roll) -> Mapping[str, Tensor]:
-        if path.dtype == torch.float64:
-            raise NotCheckable("user code is not run in float64.")
-        return (self.second if path.native else self.first).gradients(path, roll)
-
-
 def compare(name: str, first: Sum, second: Sum, request: Request, cause: Cause) -> Result:
-    verdicts = judge(ReplayTrial(name, _Pair(first, second), Path(native=True), None), request.names, Explained())
-    verdicts = [verdict for verdict in verdicts if verdict.kind != "nonfinite"]
-    return Result(verdicts, [Finding([each for each in verdicts if each.kind], cause)])
+    """Two programs round in their own ways, so a difference in 16 bits is measured again in float32."""
+    unit = first.reruns[0].unit
+    verdicts = _judge(name, first, second, request, TRAINING, unit)
+    if unit > FLOAT32_UNIT and any(each.kind or each.blind for each in verdicts):
+        verdicts = attempt(lambda: _judge(name, first, second, request, Path(torch.float32), FLOAT32_UNIT)) or verdicts
+    return Result(list(verdicts), [Finding([each for each in verdicts if isinstance(each, Fault)], cause)])
+
+
+def _judge(name: str, first: Sum, second: Sum, request: Request, path: Path, unit: float) -> list[Compared]:
+    """Rounding changes the difference of the two when the weights are jittered. A fault's stays."""
+    ours, theirs = (each.gradients(path, Roll()) for each in (first, second))
+    gaps = {
+        key: gap for key, gap in gaps_between(ours, theirs).items() if key in request.names and gap.distance < torch.inf
+    }
+    noises = {key: 0.0 for key, gap in gaps.items() if decide(key, name, gap, unit).kind}
+    for number in range(1, ROLLS + 1) if noises else ():
+        rolled = [each.gradients(path, Roll(number, jitter(unit))) for each in (first, second)]
+        for key in noises:
+            noises[key] = max(noises[key], norm(difference(_error(key, *rolled), _error(key, ours, theirs))))
+    verdicts = [decide(key, name, gap, unit, noises.get(key)) for key, gap in gaps.items()]
+    return [
+        replace(each, persistent=True).with_sample(_flat(each.parameter, ours), _flat(each.parameter, theirs))
+        if isinstance(each, Fault)
+        else each
+        for each in verdicts
+    ]
+
+
+def _flat(key: str, gradients: dict[str, Tensor]) -> Vector | None:
+    return flatten(gradients[key]) if key in gradients else None
+
+
+def _error(key: str, ours: dict[str, Tensor], theirs: dict[str, Tensor]) -> Vector:
+    return difference(_flat(key, ours), _flat(key, theirs))
 
 
 class SecondLossCheck:

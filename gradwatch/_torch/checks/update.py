@@ -14,18 +14,18 @@ from gradwatch._core import wiring
 from gradwatch._core.causes import Cause, percent
 from gradwatch._core.checks import Finding, Request, Result
 from gradwatch._core.errors import NotCheckable, attempt
-from gradwatch._core.records import Notice, Skipped
+from gradwatch._core.records import Notice
 from gradwatch._numerics.gap import norm
-from gradwatch._numerics.tolerances import FLOAT32_UNIT, NOTEWORTHY_PRECISION_LOSS
+from gradwatch._numerics.tolerances import FLOAT32_UNIT, MARGIN, NOTEWORTHY_PRECISION_LOSS
 from gradwatch._numerics.update import PATH
-from gradwatch._numerics.verdict import Verdict
+from gradwatch._numerics.verdict import Compared, Fault, Passed, Unchecked, excused
 from gradwatch._torch import devices, private
 from gradwatch._torch.capture.steps import parameters_of
 from gradwatch._torch.model import Model
+from gradwatch._torch.replay.calls import Roll
 from gradwatch._torch.replay.optimizer import OptimizerCopy, Sample, holds_objects
 from gradwatch._torch.replay.optimizer_trial import OptimizerTrial, Samples
 from gradwatch._torch.replay.paths import FLOAT64, TRAINING
-from gradwatch._torch.replay.trial import Roll
 from gradwatch._torch.tensors import flatten, is_finite, relative_distance, size_of, tensors_in
 
 SAMPLE_SIZE = 2**18  # numbers of all sampled weights
@@ -112,37 +112,40 @@ class UpdateCheck:
             if any(each.rows for each in samples.values()):  # a square weight's preconditioner was cut with it
                 self._mixes_rows.add(type(optimizer))
             raise
-        result, findings = Result(), dict[str | None, list[Verdict]]()
+        result, findings = Result(), dict[str | None, list[Fault]]()
         for name in samples:
             verdicts = trial.verdicts(name)
             part = next((key for key, verdict in verdicts.items() if verdict.kind), None)
-            if verdicts[part].kind and not is_all and _depends_on_the_rest(twin, optimizer, name, samples):
-                result.skipped += self._coupled(optimizer, samples[name])
-            elif verdicts[part].kind and trial.is_own_rounding(name, verdicts):
-                result.verdicts.append(replace(verdicts[part], kind=None).as_rounding())
+            verdict = verdicts[part]
+            if isinstance(verdict, Passed):
+                result.verdicts.append(verdict)
+            elif not is_all and _depends_on_the_rest(twin, optimizer, name, samples):
+                result.verdicts += self._coupled(optimizer, samples[name])
+            elif trial.is_own_rounding(name, verdicts):
+                result.verdicts.append(excused(verdict, MARGIN * verdict.gap.error))
                 result.notices += _precision_loss(optimizer, samples[name], verdicts[None])
-            elif verdicts[part].kind:
-                findings.setdefault(part, []).append(verdicts[part])
-                self._checked_at[name] = -1
             else:
-                result.verdicts.append(verdicts[part])
+                findings.setdefault(part, []).append(verdict)
+                self._checked_at[name] = -1
         for part, faults in findings.items():
-            result.add(Result(faults, [Finding(faults, _cause(optimizer, part, samples[faults[0].parameter]))]))
+            result.add(Result(list(faults), [Finding(faults, _cause(optimizer, part, samples[faults[0].parameter]))]))
         moved = math.hypot(
             *(norm(flatten(after[name].weight) - flatten(each.weight)) for name, each in samples.items())
         )
         if size := math.hypot(*(norm(flatten(each.weight)) for each in samples.values())):
             result.scalars["update_ratio"] = moved / size
-        healthy = {verdict.parameter for verdict in result.verdicts if not verdict.kind}
+        healthy = {verdict.parameter for verdict in result.verdicts if isinstance(verdict, Passed)}
         passed = {name: each for name, each in samples.items() if name in healthy}
         result.add(self._lost_updates(optimizer, twin, passed, after, trial.expected))
         return result
 
-    def _coupled(self, optimizer: Optimizer, sample: Sample) -> list[Skipped]:
+    def _coupled(self, optimizer: Optimizer, sample: Sample) -> list[Unchecked]:
         if sample.rows:
             self._mixes_rows.add(type(optimizer))  # the next check takes whole tensors
             return []
-        return [Skipped(f"{type(optimizer).__name__} couples its parameters, and they are too many to copy.", PATH)]
+        return [
+            Unchecked(f"{type(optimizer).__name__} couples its parameters, and they are too many to copy.", path=PATH)
+        ]
 
     def _lost_updates(
         self, optimizer: Optimizer, twin: OptimizerCopy, samples: Samples, after: Samples, expected: Samples
@@ -181,7 +184,7 @@ class UpdateCheck:
         return Result(notices=[wiring.lost_update(twice, str(sample.weight.dtype).removeprefix("torch."))])
 
 
-def _precision_loss(optimizer: Optimizer, sample: Sample, verdict: Verdict) -> list[Notice]:
+def _precision_loss(optimizer: Optimizer, sample: Sample, verdict: Compared) -> list[Notice]:
     if sample.weight.dtype != torch.bfloat16 or verdict.gap.error <= NOTEWORTHY_PRECISION_LOSS:
         return []
     text = (

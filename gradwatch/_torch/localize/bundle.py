@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradwatch._core.errors import NotCheckable, attempt
-from gradwatch._numerics.tolerances import TF32_UNIT, half_steps, kernel_floor
+from gradwatch._numerics.tolerances import FLOAT32_UNIT, TF32_UNIT, kernel_floor
 from gradwatch._torch import devices, private
 from gradwatch._torch.localize.source import indented, statements
 from gradwatch._torch.recording import Call, Edge, Kind, Node, Recording, Region
@@ -26,25 +26,28 @@ def of_call(call: Call, against: str, order: int = 0) -> Writer:
     """`against` names one of the script's comparisons. With an `order`, that derivative is the one under test."""
 
     def script() -> tuple[list[str], dict[str, Any]]:
-        lines = statements(call.node, _names(call), "outputs")
+        lines = statements(call.node, _names(call), "outputs", arguments=call.arguments)
         data = _data(call)
-        if order or not is_finite(call.incoming.values()):
+        if order or not call.whole or not is_finite(call.incoming.values()):
             data["incoming"] = {}
         return [*lines, *["outputs = differentiate(outputs, inputs)"] * order, "return outputs"], data
 
-    return _writer(call.node.operator.name, against, script)
+    return writer(call.node.operator.name, against, script)
 
 
-def of_kernel(call: Call, expected: Mapping[str, Tensor]) -> Writer:
+def of_kernel(call: Call, expected: Mapping[int, Tensor]) -> Writer:
     """It imports the kernel and tests it again. One that cannot be imported shows the recorded gradients."""
     imported = attempt(lambda: _import_lines(call.node))
     lines = imported and attempt(lambda: statements(call.node, _names(call), "outputs", "kernel"))
-    recorded = {"outgoing": {str(i): each for i, each in (call.outgoing or {}).items()}, "expected": dict(expected)}
+    recorded = {
+        key: {str(i): each for i, each in part.items()}
+        for key, part in (("outgoing", call.outgoing or {}), ("expected", expected))
+    }
     unit = call.node.unit
-    settings = {"step": half_steps(unit)[0], "tolerance": kernel_floor(unit)}
+    settings = {"step": 2.0**-3 if unit > FLOAT32_UNIT else 2.0**-8, "tolerance": kernel_floor(unit)}
     body = [*imported, *lines, "return outputs"] if imported and lines else ["raise NotImplementedError"]
     against = "kernel" if lines else "recorded"
-    return _writer(call.node.operator.name, against, lambda: (body, {**_data(call), **recorded, **settings}))
+    return writer(call.node.operator.name, against, lambda: (body, {**_data(call), **recorded, **settings}))
 
 
 def of_region(region: Region, eager: Recording) -> Writer:
@@ -75,7 +78,7 @@ def of_region(region: Region, eager: Recording) -> Writer:
         data = {"inputs": tensors, "trainable": trainable, "incoming": dict(enumerate(eager.roots.values()))}
         return budget * (region.memory_budget < 1) + body, data
 
-    return _writer("torch.compile", "eager", script)
+    return writer("torch.compile", "eager", script)
 
 
 # These faults lie in how a call is made, so any layer shows them.
@@ -93,7 +96,7 @@ def of_checkpoint() -> Writer:
         "frozen, block, head = inputs",
         "return torch.utils.checkpoint.checkpoint(lambda x: x @ block, frozen, use_reentrant=True) @ head",
     ]
-    return _writer("checkpoint", "finite_difference", lambda: (body, _toy_data()))
+    return writer("checkpoint", "finite_difference", lambda: (body, _toy_data()))
 
 
 def of_stale_cast() -> Writer:
@@ -106,7 +109,7 @@ def of_stale_cast() -> Writer:
         "        after = x @ weight",
         "return (before - after).square()",
     ]
-    return _writer("autocast", "float64", lambda: (body, {**_toy_data(), "trainable": [1]}))
+    return writer("autocast", "float64", lambda: (body, {**_toy_data(), "trainable": [1]}))
 
 
 def _toy_data() -> dict[str, Any]:
@@ -138,13 +141,12 @@ def _import_lines(node: Node) -> list[str]:
     return ["import functools", f"module = load({module!r}, {file!r})", f"kernel = {name}"]
 
 
-def _writer(operation: str, against: str, script: Callable[[], tuple[Sequence[str], dict[str, Any]]]) -> Writer:
+def writer(operation: str, against: str, script: Callable[[], tuple[Sequence[str], dict[str, Any]]]) -> Writer:
     """The script is made now: by the time that it is written, the weights may have changed."""
     try:
         body, data = script()
         tensors = [*data["inputs"], *(t for part in data.values() if isinstance(part, dict) for t in part.values())]
-        if (size := sum(map(size_of, tensors))) > MOST_BYTES:
-            raise NotCheckable(f"its tensors take {size / 2**20:.0f} MiB, over the limit of {MOST_BYTES / 2**20:.0f}")
+        require_room(tensors)
     except NotCheckable as error:
         reason = str(error)
 
@@ -154,6 +156,11 @@ def _writer(operation: str, against: str, script: Callable[[], tuple[Sequence[st
         return refuse
     data = {**data, "inputs": [copy_of(each) for each in data["inputs"]]}
     return lambda folder: _write(folder, operation, against, body, data)
+
+
+def require_room(tensors: Sequence[Tensor]) -> None:
+    if (size := sum(map(size_of, tensors))) > MOST_BYTES:
+        raise NotCheckable(f"its tensors take {size / 2**20:.0f} MiB, over the limit of {MOST_BYTES / 2**20:.0f}")
 
 
 def _write(folder: Path, operation: str, against: str, body: Sequence[str], data: dict[str, Any]) -> None:

@@ -9,8 +9,8 @@ from torch import Tensor
 from gradwatch._core.errors import attempt, foreign
 from gradwatch._torch.recording import Call, Gradients, Kind, values_of
 from gradwatch._torch.replay.evaluate import differentiate, evaluate, prepared
-from gradwatch._torch.replay.objective import Objective
-from gradwatch._torch.replay.paths import FLOAT64, TRAINING, Path
+from gradwatch._torch.replay.formula import judge_formula
+from gradwatch._torch.replay.paths import CPU, TRAINING, Path
 from gradwatch._torch.tensors import is_finite, uniform
 
 
@@ -31,14 +31,14 @@ def is_nonfinite(call: Call, order: int) -> bool:
     inputs = prepared(call.node, call.inputs, TRAINING)
     outputs = _derivative(call, order, TRAINING, inputs)
     return is_finite(call.inputs) and not is_finite(
-        differentiate(outputs, _weights(outputs), inputs, call.wanted, TRAINING).values()
+        differentiate(outputs, _weights(outputs), inputs, call.wanted).values()
     )
 
 
 def disagrees(call: Call, order: int) -> bool:
-    function = partial(_derivative, call, order, FLOAT64)
-    inputs = prepared(call.node, call.inputs, FLOAT64)
-    return bool(Objective(function, inputs, call.wanted, _weights(function(inputs)), shifted=True).faults())
+    function = partial(_derivative, call, order, CPU)
+    inputs = prepared(call.node, call.inputs, CPU)
+    return any(each.kind for each in judge_formula(function, inputs, call.wanted, _weights(function(inputs)), True))
 
 
 def _weights(outputs: Sequence[Tensor]) -> Gradients:

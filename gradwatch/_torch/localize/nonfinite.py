@@ -1,6 +1,6 @@
 """A gradient is NaN or infinite: did that come with the batch, or arise in the forward or the backward pass?"""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
 from torch import Tensor
@@ -10,14 +10,15 @@ from gradwatch._core.causes import Cause
 from gradwatch._core.checks import Finding, unmeasured
 from gradwatch._core.errors import attempt
 from gradwatch._torch.localize import bundle, derivatives
-from gradwatch._torch.localize.causes import cause_at, cures, definition_lines, in_model_order
+from gradwatch._torch.localize.causes import cause_at, cures, definition_lines
+from gradwatch._torch.localize.reach import in_model_order
 from gradwatch._torch.model import Model
-from gradwatch._torch.recording import Call, Kind, Recording
+from gradwatch._torch.recording import Call, Kind, Node, Recording
+from gradwatch._torch.replay.calls import backward_of
 from gradwatch._torch.replay.kernel import KernelProgram
 from gradwatch._torch.replay.paths import TRAINING
 from gradwatch._torch.replay.sandbox import Sandbox
-from gradwatch._torch.replay.trial import CallProgram, Roll
-from gradwatch._torch.tensors import is_finite, is_inexact
+from gradwatch._torch.tensors import is_finite, is_inexact, on_host
 
 SPOILED_WEIGHTS = "the weights were not finite before this step"
 
@@ -26,16 +27,12 @@ def has_finite_weights(model: Model) -> bool:
     return is_finite(each.detach() for each in model.parameters().values() if not is_lazy(each))
 
 
-def spoiled(recording: Recording, names: Collection[str]) -> list[str]:
-    """The parameters whose gradient from this pass is not finite. A sample shows only those that it holds."""
-    if recording.complete:
-        leaves = recording.parameters
-        return [
-            name for name in names if name in leaves and not is_finite(recording.live[leaves[name]].incoming.values())
-        ]
-    sent = ((call.node.sources[i], each) for call in recording.calls for i, each in (call.outgoing or {}).items())
-    behind = set(recording.behind(source[0] for source, gradient in sent if source and not is_finite([gradient])))
-    return [name for name in names if name in behind]
+def spoiled(recording: Recording) -> list[str]:
+    """The parameters whose gradient from this pass is not finite."""
+    totals = {
+        name: total for name, leaf in recording.parameters.items() if (total := recording.live[leaf].total) is not None
+    }
+    return [name for name, total in on_host(totals).items() if not total.isfinite()]
 
 
 def explain(recording: Recording, names: list[str]) -> Finding:
@@ -59,7 +56,8 @@ def explain(recording: Recording, names: list[str]) -> Finding:
         origin, at = "it arose in the forward pass, so the loss is not finite either", made
     persistent: bool | None = True
     if at is None:
-        cause, persistent = Cause(details=(origin,)), None
+        node = _first_spoiled_kernel(recording, bits, is_backward=loss_is_finite)
+        cause, persistent = cause_at(node, [origin]) if node else Cause(details=(origin,)), None
     elif at.node.kind is Kind.REGION:
         cause = cause_at(at.node, [origin, *_in_eager_mode(at, recording)])
     elif at.node.kind is Kind.KERNEL:
@@ -70,7 +68,7 @@ def explain(recording: Recording, names: list[str]) -> Finding:
                 if at.node.kernel and not at.node.kernel.hidden
                 else None
             )
-        persistent = not is_finite([*rerun.gradients.values(), *rerun.outputs]) if rerun else None
+        persistent = not is_finite([*rerun[1].values(), *_present(rerun[0])]) if rerun else None
         place = definition_lines(at.node) if at is spoiler else []
         cause = cause_at(at.node, [origin, *place], bundle.of_kernel(at, {}) if at is spoiler else None)
     elif at.node.kind is Kind.DERIVATIVE:
@@ -90,6 +88,15 @@ def explain(recording: Recording, names: list[str]) -> Finding:
     )
 
 
+def _first_spoiled_kernel(recording: Recording, bits: int, is_backward: bool) -> Node | None:
+    """Where the call itself was not kept, the judge has still seen whose result was the first not to be finite."""
+    nodes = [node for node in recording.nodes if recording.upstream[node] & bits]
+    for node in reversed(nodes) if is_backward else nodes:
+        if not all(each.is_finite for each in (recording.live[node].judged if is_backward else node.judged)):
+            return node
+    return None
+
+
 def _sent(call: Call) -> list[Tensor]:
     if call.outgoing is None:
         return _repeat(call) if call.node.kind is Kind.DERIVATIVE else []
@@ -97,7 +104,7 @@ def _sent(call: Call) -> list[Tensor]:
 
 
 def _repeat(call: Call) -> list[Tensor]:
-    return list((attempt(lambda: CallProgram(call).gradients(TRAINING, Roll())) or {}).values())
+    return list((attempt(lambda: backward_of(call, call.inputs, call.incoming, TRAINING)) or {}).values())
 
 
 def _present(tensors: Iterable[Tensor | None]) -> list[Tensor]:

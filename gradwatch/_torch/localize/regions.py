@@ -9,8 +9,8 @@ from typing import Any
 from gradwatch._core.causes import Cause, shorten
 from gradwatch._core.errors import attempt, foreign
 from gradwatch._core.records import list_names
-from gradwatch._numerics.tolerances import STEADY, floor
-from gradwatch._numerics.verdict import Verdict
+from gradwatch._numerics.tolerances import MARGIN, floor
+from gradwatch._numerics.verdict import Compared
 from gradwatch._torch.localize import bundle
 from gradwatch._torch.localize.causes import cause_at
 from gradwatch._torch.recording import Call, Kind, Node, Recording, Region
@@ -52,7 +52,7 @@ def narrowed(node: Node, region: Region, eager: Recording, right: Collection[str
     return cause_at(node, [*details, f"it could not be narrowed to one operator{among}"], writer)
 
 
-def of_graph(recording: Recording, call: Call, verdicts: Collection[Verdict]) -> Cause:
+def of_graph(recording: Recording, call: Call, verdicts: Collection[Compared]) -> Cause:
     """For a compiled graph that finite differences have shown to be wrong. Its eager run drew other dropout masks."""
     region, details = (
         call.node.kernel and call.node.kernel.region,
@@ -78,6 +78,6 @@ def _is_wrong_when_compiled(call: Call, region: Region) -> bool:
     inputs = prepared(call.node, call.inputs, TRAINING)
     with foreign("compiling it alone"), call.node.autocast.entered():
         outputs = tensors_in(compiled(call.node.function, *call.node.filled(inputs)))
-    gradients = differentiate(outputs, call.incoming, inputs, call.wanted, TRAINING)
+    gradients = differentiate(outputs, call.incoming, inputs, call.wanted)
     shared = gradients.keys() & call.outgoing.keys()
-    return any(relative_distance(gradients[i], call.outgoing[i]) > STEADY * floor(call.node.unit) for i in shared)
+    return any(relative_distance(gradients[i], call.outgoing[i]) > MARGIN * floor(call.node.unit) for i in shared)

@@ -12,12 +12,14 @@ from gradwatch._torch import private
 from gradwatch._torch.recording import Kind, Node, Slot
 
 
-def statements(node: Node, inputs: Sequence[str], result: str, callee: str | None = None) -> list[str]:
+def statements(
+    node: Node, inputs: Sequence[str], result: str, callee: str | None = None, arguments: Any = None
+) -> list[str]:
     """Lines that compute the node from the named inputs, and leave a list of its outputs in `result`."""
     if node.view or (node.kind is not Kind.OPERATOR and callee is None):
         raise NotCheckable(f"{node.operator.name} cannot be written into a script")
-    args, kwargs = node.arguments
-    parts = [_literal(each, inputs) for each in args] + [f"{k}={_literal(v, inputs)}" for k, v in kwargs.items()]
+    args, kwargs = arguments or node.arguments
+    parts = [literal(each, inputs) for each in args] + [f"{k}={literal(v, inputs)}" for k, v in kwargs.items()]
     if getattr(node.function, "__name__", "") == "__get__":
         call = f"{parts[0]}.{node.operator.name}"
     else:
@@ -48,16 +50,16 @@ def _name_of(function: Callable[..., Any] | None) -> str:
     return path
 
 
-def _literal(value: Any, inputs: Sequence[str]) -> str:
+def literal(value: Any, inputs: Sequence[str]) -> str:
     if isinstance(value, Slot):
         return inputs[value.index]
     if isinstance(value, np.generic | np.ndarray):
-        return _literal(value.tolist(), inputs)
+        return literal(value.tolist(), inputs)
     if isinstance(value, tuple | list):
-        items = ", ".join(_literal(item, inputs) for item in value)
+        items = ", ".join(literal(item, inputs) for item in value)
         return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
     if isinstance(value, slice):
-        return f"slice{_literal((value.start, value.stop, value.step), inputs)}"
+        return f"slice{literal((value.start, value.stop, value.step), inputs)}"
     if isinstance(value, torch.device):
         return repr(str(value))
     if isinstance(value, float) and not math.isfinite(value):

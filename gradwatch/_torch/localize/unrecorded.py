@@ -12,14 +12,14 @@ from gradwatch._core.causes import Cause
 from gradwatch._core.checks import Finding, unmeasured
 from gradwatch._core.errors import NotCheckable, attempt
 from gradwatch._numerics.gap import Gap
-from gradwatch._numerics.tolerances import FLOOR, STEADY
-from gradwatch._numerics.verdict import Verdict
+from gradwatch._numerics.tolerances import FLOOR, MARGIN
+from gradwatch._numerics.verdict import Fault
 from gradwatch._torch.localize import nonfinite
 from gradwatch._torch.model import Model
 from gradwatch._torch.recording import Recording
+from gradwatch._torch.replay.calls import Roll
 from gradwatch._torch.replay.paths import TRAINING
 from gradwatch._torch.replay.rerun import MicroBatch, Rerun
-from gradwatch._torch.replay.trial import Roll
 from gradwatch._torch.tensors import flatten, local_part
 
 _NO_CALLABLE = (
@@ -34,7 +34,7 @@ def explain_nan(model: Model, names: list[str], parts: Sequence[MicroBatch], is_
     found: list[Finding] = []
 
     def look(recording: Recording) -> None:
-        if spoiled := nonfinite.spoiled(recording, recording.parameters):
+        if spoiled := nonfinite.spoiled(recording):
             found.append(nonfinite.explain(recording, spoiled))
 
     for part in parts:
@@ -83,11 +83,13 @@ def explain_spike(model: Model, live: LocalNorms, parts: Sequence[MicroBatch]) -
             again[name] = again.get(name, 0.0) + float(flatten(gradient).norm())
     norms = {name: float(torch.stack(each).sum()) for name, each in live.norms.items() if name in again}
     total = math.hypot(*again.values())
-    if not parts or math.hypot(*norms.values()) <= STEADY * total:
+    if not parts or math.hypot(*norms.values()) <= MARGIN * total:
         return None
     faults = [
-        Verdict(name, "repeat", Gap(norm, again[name], norm - again[name]), math.nan, FLOOR, "scale", False)
+        Fault(
+            name, "repeat", Gap(norm, again[name], norm - again[name]), allowance=FLOOR, kind="scale", persistent=False
+        )
         for name, norm in norms.items()
-        if norm > max(STEADY * again[name], total / 10)
+        if norm > max(MARGIN * again[name], total / 10)
     ]
     return Finding(faults, Cause(details=("the gradient norm spiked in training, and not when the step ran again",)))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from gradwatch._core.errors import NotCheckable, foreign
 from gradwatch._torch import devices, operators
 from gradwatch._torch.capture.draws import ReuseDraws
 from gradwatch._torch.recording import Body, Call, Edge, Gradients, Kind, Node, values_of
-from gradwatch._torch.replay.blur import blurring
 from gradwatch._torch.replay.formulas import FORMULAS, with_defaults
 from gradwatch._torch.replay.paths import CPU, Path
 from gradwatch._torch.tensors import map_leaves, tensors_in, uniform
@@ -21,7 +19,7 @@ from gradwatch._torch.tensors import map_leaves, tensors_in, uniform
 def path_for(node: Node, path: Path) -> Path:
     """No vendor library has a float64 kernel on the CPU, so that is how one is bypassed without its flag."""
     bypasses = path.native and path.dtype != torch.float64 and node.operator.vendor
-    return replace(CPU, without_dropout=path.without_dropout) if bypasses else path
+    return CPU if bypasses else path
 
 
 def prepared(node: Node, values: Sequence[Tensor], path: Path) -> list[Tensor]:
@@ -32,10 +30,10 @@ def prepared(node: Node, values: Sequence[Tensor], path: Path) -> list[Tensor]:
 
 def evaluate(call: Call, inputs: Sequence[Tensor], path: Path) -> list[Tensor]:
     node, inputs = call.node, list(inputs)
-    with foreign(node.operator.name), torch.enable_grad(), blurring(path):
+    with foreign(node.operator.name), torch.enable_grad():
         if node.kind is Kind.DERIVATIVE:
             return _derivative(call, inputs, path)
-        if node.view:
+        if node.view and call.whole:
             base = inputs[0].new_empty_strided(inputs[0].shape, node.view.base_strides).copy_(inputs[0])
             inputs = [base, *inputs[1:], base.as_strided(*node.view[1:])]
         elif node.written is not None:
@@ -43,7 +41,7 @@ def evaluate(call: Call, inputs: Sequence[Tensor], path: Path) -> list[Tensor]:
         autocast = node.autocast if path.dtype is None else devices.NO_AUTOCAST
         with (
             autocast.entered(),
-            ReuseDraws(call.draws) if call.draws and not (path.without_dropout or call.muted) else nullcontext(),
+            ReuseDraws(call.draws) if call.draws and not node.hides_draws else nullcontext(),
         ):
             result = _apply(call, inputs, path)
         outputs = tensors_in(result) if node.written is None else [inputs[node.written]]
@@ -64,9 +62,9 @@ def _with_recorded_signs(vectors: Tensor, recorded: Tensor | None) -> Tensor:
 
 def _apply(call: Call, inputs: list[Tensor], path: Path) -> Any:
     node, operator = call.node, call.node.operator
-    args, kwargs = node.filled(inputs)
+    args, kwargs = node.filled(inputs, call.arguments)
     function: Any = FORMULAS.get(operator.name, node.function) if path.native else node.function
-    if path.without_dropout or call.without_dropout:
+    if node.hides_draws:
         args, kwargs = operators.without_dropout(operator, args, kwargs)
     elif call.draws is None and operators.may_draw(operator, args, kwargs):
         raise NotCheckable(f"the random draws of {operator.name} were not recorded.")
@@ -124,20 +122,20 @@ def _derivative(call: Call, inputs: list[Tensor], path: Path) -> list[Tensor]:
 
 
 def differentiate(
-    outputs: Sequence[Tensor | None], incoming: Gradients, inputs: Sequence[Tensor], wanted: Sequence[int], path: Path
+    outputs: Sequence[Tensor | None], incoming: Gradients, inputs: Sequence[Tensor], wanted: Sequence[int]
 ) -> Gradients:
     """The gradients of  sum_i <incoming[i], outputs[i]>  by the wanted inputs."""
     pairs = [(output, g) for i, g in incoming.items() if (output := outputs[i]) is not None and output.requires_grad]
     if not pairs or not wanted:
         return {}
-    with foreign("its backward pass"), devices.NO_AUTOCAST.entered(), blurring(path):
+    with foreign("its backward pass"), devices.NO_AUTOCAST.entered():
         roots, factors = [root for root, _ in pairs], [fitted(factor, root) for root, factor in pairs]
         gradients = torch.autograd.grad(roots, [inputs[index] for index in wanted], factors, allow_unused=True)
     return {index: gradient for index, gradient in zip(wanted, gradients, strict=True) if gradient is not None}
 
 
 def fitted(gradient: Tensor, output: Tensor) -> Tensor:
-    """A piece whose output is not a part of the whole call's gets a random gradient."""
+    """A corner whose output is not a part of the whole call's gets a random gradient."""
     if gradient.shape != output.shape:
         return uniform(output, "incoming").to(output.dtype)
     if gradient.is_cpu:  # float64 is narrowed and widened on the host, since MPS has none

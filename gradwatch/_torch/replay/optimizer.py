@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 from gradwatch._core.errors import NotCheckable, foreign
 from gradwatch._torch import private
 from gradwatch._torch.model import Model
+from gradwatch._torch.replay.calls import Roll
 from gradwatch._torch.replay.paths import Path
 from gradwatch._torch.replay.sandbox import Sandbox
-from gradwatch._torch.replay.trial import Roll
 from gradwatch._torch.tensors import is_inexact, is_ordinary, map_leaves, map_tensors, tensors_in
 
 LARGEST_ATTRIBUTE = 2**22  # numbers

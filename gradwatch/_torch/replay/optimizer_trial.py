@@ -11,12 +11,12 @@ from torch import Tensor
 
 from gradwatch._core.errors import attempt
 from gradwatch._numerics.gap import norm
-from gradwatch._numerics.tolerances import FLOAT32_UNIT, STEADY, jitter
+from gradwatch._numerics.tolerances import FLOAT32_UNIT, MARGIN, jitter
 from gradwatch._numerics.update import judge_update
-from gradwatch._numerics.verdict import Verdict
+from gradwatch._numerics.verdict import Compared
+from gradwatch._torch.replay.calls import Roll
 from gradwatch._torch.replay.optimizer import OptimizerCopy, Sample
 from gradwatch._torch.replay.paths import FLOAT64, TRAINING
-from gradwatch._torch.replay.trial import Roll
 from gradwatch._torch.tensors import flatten, is_finite, map_tensors
 
 LARGE_GRADIENT = 64.0  # its square, averaged over many steps, is still above bfloat16's epsilon
@@ -29,14 +29,14 @@ Part = str | None
 class OptimizerTrial:
     def __init__(self, twin: OptimizerCopy, before: Samples, after: Samples) -> None:
         self._twin, self._before, self._after = twin, before, after
-        self._jitter = jitter(max(each.unit for each in before.values()))
+        self._jitter = 2 * jitter(max(each.unit for each in before.values()))
         self._own_rolls: dict[int, tuple[Samples, Samples]] = {}
         self.expected = twin.step(before, FLOAT64)
 
-    def verdicts(self, name: str) -> dict[Part, Verdict]:
+    def verdicts(self, name: str) -> dict[Part, Compared]:
         return dict(self._compare(name, self._after, self.expected, lambda: self._rerolled))
 
-    def is_own_rounding(self, name: str, verdicts: Mapping[Part, Verdict]) -> bool:
+    def is_own_rounding(self, name: str, verdicts: Mapping[Part, Compared]) -> bool:
         """Whether plain copies in training's dtype show that its rounding explains the distance to float64."""
         # Float16's range is so narrow that ordinary gradients underflow, which is a fault of the setup.
         if self._before[name].weight.dtype == torch.float16 or not self._plain:
@@ -52,14 +52,14 @@ class OptimizerTrial:
     def _needs_small_gradients(self, name: str, part: Part, distance: float) -> bool:
         """Those may underflow, or meet an epsilon that is taken from the dtype."""
         left = dict(self._compare(name, *self._on_large_gradients)).get(part) if self._on_large_gradients else None
-        return left is not None and not left.kind and STEADY * left.gap.distance < distance
+        return left is not None and not left.kind and MARGIN * left.gap.distance < distance
 
     def _is_unsteady(self, name: str, part: Part, distance: float) -> bool:
         """As are the sign of a difference that is zero in truth, and the eigenvectors of a singular matrix."""
         usual = _movement(self._before[name], (self._plain or {})[name], part)
         rolls = filter(None, (attempt(partial(self._roll_in_own_dtype, roll)) for roll in range(1, OWN_ROLLS + 1)))
         movements = (_movement(start[name], end[name], part) for start, end in rolls)
-        return any(STEADY * norm(each - usual) > distance for each in movements)
+        return any(MARGIN * norm(each - usual) > distance for each in movements)
 
     @cached_property
     def _rerolled(self) -> list[Samples]:
@@ -97,7 +97,7 @@ class OptimizerTrial:
 
     def _compare(
         self, name: str, observed: Samples, expected: Samples, rerolled: Callable[[], Sequence[Samples]] = tuple
-    ) -> Iterator[tuple[Part, Verdict]]:
+    ) -> Iterator[tuple[Part, Compared]]:
         """The weight, and each tensor of the state. 16-bit weights often have state of their own."""
         before, after = self._before[name], observed[name]
 

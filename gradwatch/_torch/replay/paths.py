@@ -16,9 +16,6 @@ class Path:
     native: bool = False
     """Fused and vendor kernels give way to plain ones."""
     cpu: bool = False
-    without_dropout: bool = False
-    blur: float = 0.0
-    """Moves the outputs of saturating functions by this much."""
 
     def widen(self, dtype: torch.dtype) -> torch.dtype:
         if self.dtype is None or not (dtype.is_floating_point or dtype.is_complex):

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from gradwatch._core.errors import NotCheckable, foreign
 from gradwatch._torch import devices
 from gradwatch._torch.capture.backward import OwnHook
-from gradwatch._torch.capture.recorder import Recorder
+from gradwatch._torch.capture.recorder import Recorder, Scope
 from gradwatch._torch.model import Model
 from gradwatch._torch.recording import Recording
+from gradwatch._torch.replay.calls import Roll
 from gradwatch._torch.replay.paths import TRAINING, Path
 from gradwatch._torch.replay.sandbox import Sandbox
-from gradwatch._torch.replay.trial import Roll
 from gradwatch._torch.tensors import is_ordinary, uniform
 
 
@@ -60,12 +60,9 @@ def loss_in(result: Any) -> Tensor | None:
 
 
 class Rerun:
-    """Implements `trial.Program`."""
-
     def __init__(self, model: Model, part: MicroBatch, unit: float = 0.0) -> None:
         self._model, self._part, self.unit = model, part, unit
         self._parameters = {name: each for name, each in model.parameters().items() if each.requires_grad}
-        self.device = next(iter(devices.accelerators(self._parameters.values())), devices.CPU)
         self.sandbox = Sandbox(model)
         self.loss = 0.0
         self.repairs_weights = False
@@ -92,19 +89,20 @@ class Rerun:
                 loss = loss_in(part.compute(own_copy(part.batch)))
             if loss is None:
                 raise NotCheckable("the step returns no loss that has a gradient.")
+            loss = sandbox.replaced(loss)
             self.loss = float(loss.detach().sum())
             with devices.NO_AUTOCAST.entered():
                 loss.backward(torch.ones_like(loss) if part.weight is None else part.weight.to(loss).expand_as(loss))
         return {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
 
     def _value(self, parameter: Tensor, path: Path, roll: Roll) -> Tensor:
-        value = roll.moved(parameter.detach())
+        value = roll.moved(parameter.detach().to(path.widen(parameter.dtype)))
         if self.repairs_weights:
             value = torch.where(value.isfinite(), value, 0.1 * uniform(value).to(value.dtype))
-        return value.to(path.widen(value.dtype))
+        return value
 
     def record(self, on_pass: Callable[[Recording], object]) -> None:
-        recorder = Recorder(self._model, on_pass, lambda notice: None)
+        recorder = Recorder(self._model, on_pass, lambda notice: None, Scope())
         try:
             self.gradients(TRAINING, Roll(), recorder)
         finally:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import is_dataclass
 from functools import partial
 from types import FrameType, SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -61,6 +61,7 @@ class Sandbox(Listener):
         self.may_step: object = None
         self._model, self._is_replay = model, is_replay
         self._made_inside = WeakIdKeyDictionary()
+        self._key = object()
         self._own_memory: set[int] = set()
         self._logged: set[object] = set()
         self._streams, self._undo = RandomStreams(), ExitStack()
@@ -141,9 +142,17 @@ class Sandbox(Listener):
         self._own_memory.update(map(address, tensors))
 
     def replaced(self, tensor: Tensor) -> Tensor:
-        if self.stand_in is None or tensor in self._made_inside or private.is_transformed(tensor):
+        if self.stand_in is None or private.is_transformed(tensor):
             return tensor
         with private.without_function_modes():
+            function = tensor.grad_fn
+            if isinstance(function, torch.autograd.function.BackwardCFunction) and self._key in private.notes_on(
+                function
+            ):
+                outputs = private.notes_on(function)[self._key]
+                return tensor if outputs is None else cast(Tensor, outputs[tensor.output_nr])
+            if tensor in self._made_inside:
+                return tensor
             stand_in = self.stand_in(tensor) if is_ordinary(tensor) else tensor
         if stand_in is not tensor:
             self._made_inside[stand_in] = None
@@ -177,11 +186,29 @@ class Sandbox(Listener):
         return result
 
     def on_kernel(self, proceed: Function, kernel: Any, args: Any, kwargs: Any) -> Any:
-        if not self._is_replay and not isinstance(kernel, type):
+        if not self._is_replay:
             self._before_unseen_draws()
         if self.stand_in:
             args, kwargs = map_tensors(self.replaced, (args, kwargs))
         result = proceed(*args, **kwargs)
+        for output in tensors_in(result):
+            self._made_inside[output] = None
+        return result
+
+    def on_function(self, proceed: Callable[[], Any], context: Any, args: Any, has_grad: bool) -> Any:
+        """Autograd has tied this call to its inputs already. If one needs a stand-in, another call takes its place."""
+        given = map_tensors(self.replaced, args)
+        outputs = None
+        if any(one is not other for one, other in zip(tensors_in(given), tensors_in(args), strict=True)):
+            with torch.set_grad_enabled(has_grad):
+                result = cast(Any, private.function_of(context)).apply(*given)
+            outputs = [self.replaced(each) if isinstance(each, Tensor) else each for each in _as_tuple(result)]
+            with private.without_function_modes():
+                result = map_tensors(Tensor.detach, result)
+        else:
+            result = proceed()
+        if has_grad and any(each.requires_grad for each in tensors_in(args)):
+            private.notes_on(context)[self._key] = outputs
         for output in tensors_in(result):
             self._made_inside[output] = None
         return result
@@ -264,6 +291,10 @@ class _BelowAutograd(private.TorchDispatchMode):
                 self._sandbox.before_draw(kwargs.get("device") or (devices.CPU if like is None else like.device))
                 self._sandbox.drew = True
             return func(*args, **kwargs)
+
+
+def _as_tuple(result: Any) -> tuple[Any, ...]:
+    return result if isinstance(result, tuple) else (result,)
 
 
 def _write_back(tensor: Tensor, values: Tensor, version: int) -> None:

@@ -11,7 +11,7 @@ from torch import nn
 from torch_cases import around, assert_healthy, autocast, plant
 
 import gradwatch
-from gradwatch._torch.checks import reference
+from gradwatch._torch.checks import operator
 
 precisions = pytest.mark.parametrize("precision", [lambda f: f, autocast], ids=["float32", "bfloat16"])
 
@@ -59,13 +59,13 @@ def test_a_module_outside_the_model_is_left_alone():
 @pytest.mark.parametrize("scope", ["step", "operators"])
 @pytest.mark.parametrize("layer", [nn.GRU, nn.GRUCell])
 def test_an_operator_that_autocast_narrows_inside_is_judged_in_16_bits(layer, scope, monkeypatch):
-    units, judge = [], reference.ReferenceCheck.run
+    units, judge = [], operator.OperatorCheck.run
 
     def note(check, recording, request):
         units.extend(node.unit for node in recording.nodes if node.operator.name.startswith("gru"))
         return judge(check, recording, request)
 
-    monkeypatch.setattr(reference.ReferenceCheck, "run", note)
+    monkeypatch.setattr(operator.OperatorCheck, "run", note)
     report = gradwatch.check(layer(8, 4), autocast(lambda m, x: m(x)[0].square().sum()), torch.randn(5, 8), scope=scope)
     assert set(units) == {2.0**-8} and not report.alerts
 

@@ -13,8 +13,9 @@ from torch import nn
 from torch_cases import around, assert_same_state, autocast, found, in_stem, plant, regression
 
 import gradwatch
-from gradwatch._torch.capture.snapshots import OverBudget, Snapshots
-from gradwatch._torch.sampling import rotation
+from gradwatch._torch import checker
+from gradwatch._torch.aten import residuals
+from gradwatch._torch.capture import samples
 
 FAULTS = {
     "sign_flip": lambda gradient: -gradient,
@@ -27,9 +28,11 @@ precisions = pytest.mark.parametrize("precision", [lambda f: f, autocast], ids=[
 
 
 @pytest.fixture
-def tight_memory(monkeypatch):
-    """Tiny models are then cut into pieces and spread over many checks, as large ones are."""
-    monkeypatch.setattr(rotation, "LEAST_BYTES", 2**15)
+def as_if_large(monkeypatch):
+    """Tiny models then go through tiles, Freivalds' test and corners, as large ones do."""
+    monkeypatch.setattr(residuals, "HOST_TILE", 2**8)
+    monkeypatch.setattr(residuals, "SMALL_PRODUCT", 0)
+    monkeypatch.setattr(samples, "SMALL", 2**6)
 
 
 class Mixed(nn.Module):
@@ -58,18 +61,18 @@ def mixed():
 
 
 @precisions
-def test_pieces_of_every_kind_agree_with_the_live_step(tight_memory, precision):
+def test_tiles_of_every_kind_agree_with_the_live_step(as_if_large, precision):
     model, loss_fn, batch = mixed()
     report = gradwatch.check(model, precision(loss_fn), batch, scope="operators")
     assert not report.alerts and not report.skipped, str(report)
     assert {each.parameter for each in report.comparisons} == dict(model.named_parameters()).keys()
     # Where a true gradient is zero, as before BatchNorm and in the keys' bias, the relative error is only rounding.
-    assert statistics.median(each.relative_error for each in report.comparisons) < 0.02 and report.coverage > 0.8
+    assert statistics.median(each.relative_error for each in report.comparisons) < 0.02 and report.coverage == 1
 
 
 @precisions
 @pytest.mark.parametrize("kind", FAULTS)
-def test_each_kind_of_fault_is_found_within_one_rotation(tight_memory, precision, kind):
+def test_each_kind_of_fault_is_found_in_one_check(as_if_large, precision, kind):
     model, loss_fn, batch = mixed()
     plant(model.front[0], FAULTS[kind])
     alerts = gradwatch.check(model, precision(loss_fn), batch, scope="operators").alerts
@@ -101,29 +104,17 @@ def test_a_wrong_kernel_is_found_before_the_run_ends(tmp_path):
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("gradwatch")]
 
 
-def test_coverage_grows_with_the_rotation(tmp_path, tight_memory):
-    repeated(*mixed(), 12, scope="operators", every_n_steps=1, log_dir=tmp_path)
-    coverage = list(logs.scalars(tmp_path)["gradwatch/coverage"].values())
-    assert coverage == sorted(coverage) and coverage[0] < 1 and coverage[-1] == 1
+def test_the_first_check_covers_everything(tmp_path, as_if_large):
+    repeated(*mixed(), 2, scope="operators", every_n_steps=1, log_dir=tmp_path)
+    assert logs.scalars(tmp_path)["gradwatch/coverage"] == {0: 1, 1: 1}
 
 
-def test_auto_samples_operators_once_a_replay_does_not_fit_in_memory(tmp_path, monkeypatch):
-    def charge(snapshots, *_):
-        if snapshots._lasting:
-            raise OverBudget
-
-    monkeypatch.setattr(Snapshots, "charge", charge)
-    assert gradwatch.check(*around(nn.Tanh())).coverage == 1
-    _, watch = train(faults={2: -1}, every_n_steps=2, log_dir=tmp_path)
-    assert found(watch.alerts) == in_stem(2, "sign_flip")
-    assert logs.scalars(tmp_path)["gradwatch/coverage"] == {1: 1, 2: 1, 4: 1}
-
-
-def test_auto_samples_operators_when_a_replay_would_break_the_budget(monkeypatch):
-    monkeypatch.setattr("gradwatch._core.schedule.STARTUP_SECONDS", 0)
-    monkeypatch.setattr("gradwatch._torch.checks.reference.StepProgram", None)
-    _, watch = train(faults={0: -1}, budget=1e-9)
-    assert found(watch.alerts) == in_stem(0, "sign_flip")
+@pytest.mark.parametrize("most_bytes", [1_000, 3_000, 12_000, 18_000], ids=["never", "early", "late", "in backward"])
+def test_auto_goes_on_without_the_recording_once_that_is_too_large(tmp_path, monkeypatch, most_bytes):
+    monkeypatch.setattr(checker, "SMALL_STEP", most_bytes)
+    _, watch = train(faults={0: -1}, every_n_steps=2, log_dir=tmp_path)
+    assert found(watch.alerts) == in_stem(0, "sign_flip") and not watch.notices
+    assert logs.scalars(tmp_path)["gradwatch/coverage"] == {0: 1, 2: 1, 4: 1}
 
 
 def test_a_frozen_encoder_keeps_its_fast_path():

@@ -1,0 +1,1 @@
+"""Judges each aten kernel of a live step, as it runs, by backward stability."""

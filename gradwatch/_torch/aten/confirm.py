@@ -1,0 +1,85 @@
+"""Gives the verdict on a call whose quick score was too high: rounding, a sum kept in 16 bits, or a fault."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gradwatch._core.errors import attempt, foreign
+from gradwatch._numerics import stability
+from gradwatch._numerics.tolerances import FLOAT16_UNIT, PRECISION_LOSS_LIMIT, floor
+from gradwatch._numerics.verdict import Compared, Fault, Passed, excused
+from gradwatch._torch.aten import residuals, tiles
+from gradwatch._torch.aten.call import AtenCall
+from gradwatch._torch.aten.rules import rule_for
+from gradwatch._torch.tensors import copy_of, is_inexact, uniform
+
+NARROW_SUM = "a sum that is kept in 16 bits"
+PARTS = (8, 64)  # a sum is split into so many; into more only if that helped, or if the sum has stopped growing
+
+
+def confirm(call: AtenCall, path: str, unit: float, home: torch.device, device: torch.device) -> dict[int, Compared]:
+    """By output. Training ran the kernel on `home`, and the reference runs on `device`."""
+    verdicts = _judged(call, path, unit, device)
+    faults = {index: each for index, each in verdicts.items() if isinstance(each, Fault)}
+    if not faults:
+        return verdicts
+    at_home = call if device == home else call.mapped(lambda each: each.to(home))
+    again = attempt(lambda: _judged(_repeated(at_home), path, unit, device))
+    for index, fault in faults.items():
+        fault = replace(fault, persistent=None if again is None else bool(again[index].kind))
+        verdicts[index] = (unit >= FLOAT16_UNIT and attempt(lambda: _as_narrow_sum(at_home, fault, device))) or fault  # noqa: B023
+    return verdicts
+
+
+def _judged(call: AtenCall, path: str, unit: float, device: torch.device) -> dict[int, Compared]:
+    found = residuals.residuals(call, unit, device)
+    return {index: stability.judge(str(index), path, each, unit) for index, each in found.items()}
+
+
+def _repeated(call: AtenCall, **changed: Tensor) -> AtenCall:
+    with foreign(f"running {call.name} again"):
+        if torch.Tag.nondeterministic_seeded in call.kernel.tags and "attention" not in call.name:
+            raise ValueError("it would draw other numbers")
+        return call.repeated(copy_of, **changed)
+
+
+def _as_narrow_sum(call: AtenCall, fault: Fault, device: torch.device) -> Compared | None:
+    """An error that goes once the terms are summed in parts, and the parts in float32, is the accumulator's."""
+    terms = [name for name, each in call.arguments.items() if isinstance(each, Tensor) and is_inexact(each)]
+    rule = rule_for(call.kernel)
+    if not fault.persistent or rule.axes is tiles.elementwise or rule.factors or not terms:
+        return None
+    index = int(fault.parameter)
+    name = next((each for each in terms if each in ("source", "src", "values", "mat1")), terms[0])
+    error = fault.gap.error
+    for count in PARTS:
+        outputs = list(call.outputs)
+        outputs[index] = _summed_in_parts(call, name, index, count)
+        rest = _judged(replace(call, outputs=outputs), fault.path, fault.unit, device)[index]
+        has_helped = rest.gap.error < 0.7 * error
+        if isinstance(rest, Passed) or not (has_helped or error > PRECISION_LOSS_LIMIT):
+            break
+        error = rest.gap.error
+    if rest.gap.error > fault.gap.error / 2:
+        return None
+    if fault.gap.error > PRECISION_LOSS_LIMIT:
+        return replace(fault, detail=NARROW_SUM)
+    return excused(fault, max(floor(fault.unit), 2 * rest.gap.error), precision_loss=True, detail=NARROW_SUM)
+
+
+def _summed_in_parts(call: AtenCall, name: str, index: int, count: int) -> Tensor:
+    """Each part has zeros in place of the other terms, so no shape or index changes."""
+    terms = call.arguments[name]
+    owners = ((uniform(terms, "parts") + 1) * count / 2).floor().clamp(max=count - 1)
+
+    def output(part: int) -> Tensor:
+        result = _repeated(call, **{name: torch.where(owners == part, terms, 0)}).outputs[index]
+        assert result is not None
+        return result.float()
+
+    without_terms = output(-1)
+    total = without_terms.clone()
+    for part in range(count):
+        total += output(part) - without_terms
+    return total

@@ -1,0 +1,190 @@
+"""Keeps a few calls of each line on the host, for the checks that need an operator's values and its gradients.
+
+Each kernel is judged as it runs, but a formula or a hand-written kernel is the same code in every layer. So the first
+call stands for its line, and one more that takes turns from check to check.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradwatch._torch import devices, operators
+from gradwatch._torch.recording import Call, Gradients, Kind, Node, Slot
+from gradwatch._torch.tensors import address, copy_of, is_inexact, map_leaves, size_of
+
+CORNER = 8  # what is left of each dimension of a large operator whose formula does not depend on its sizes
+SMALL = 2**14  # numbers; an operator with no larger tensor is kept whole
+LARGEST_WHOLE = 2**21  # the same for one that the table does not know how to shrink
+MOST_VARIANTS = 8  # of one line's options and shapes
+EVERY_KERNEL_BYTES = 2**24  # until they take this much, all calls of hand-written kernels are kept
+SHARE_OF_HOST = 0.1  # of its free memory, for one call
+Dims = Callable[[int, Tensor], Sequence[int]]
+"""Those to shrink, for the input at a position. An output counts as the first input."""
+
+
+class Sample:
+    """Copies that travel to the host without a wait. A large operator of torch's own leaves only a corner."""
+
+    def __init__(self, node: Node, inputs: Sequence[Tensor], dims: Dims | None) -> None:
+        self._dims = dims
+        self._addresses = [address(each) for each in inputs]
+        self._sizes = {each.shape[dim] for i, each in enumerate(inputs) for dim in (dims(i, each) if dims else ())}
+        self._inputs = [self._kept(index, each) for index, each in enumerate(inputs)]
+        self._outputs: list[Tensor | None] = []
+        self._draws: list[Tensor] | None = None
+        self._incoming: Gradients = {}
+        self._outgoing: list[tuple[int, Tensor]] = []
+        # Of an elementwise operator, a corner's gradient is the corner of the gradient, unless it was broadcast.
+        shape = torch.broadcast_shapes(*(each.shape for each in inputs)) if dims and node.operator.elementwise else None
+        self._comparable = {i for i, each in enumerate(inputs) if not dims or (each.shape == shape and not node.view)}
+
+    @property
+    def is_whole(self) -> bool:
+        return self._dims is None
+
+    def _kept(self, position: int, tensor: Tensor) -> Tensor:
+        tensor = tensor.detach()
+        if self._dims and tensor.layout == torch.strided:
+            shrunk = self._dims(position, tensor)
+            tensor = tensor[tuple(slice(CORNER if dim in shrunk else None) for dim in range(tensor.dim()))].contiguous()
+        return copy_of(tensor, devices.CPU, non_blocking=True)
+
+    def add_input(self, tensor: Tensor) -> None:
+        self._comparable.add(len(self._inputs))
+        self._inputs.append(self._kept(0, tensor))
+
+    def expect(self, count: int) -> None:
+        """For a compiled region, whose inputs are known only afterwards, and lie in its eager run."""
+        self._comparable = set(range(count))
+
+    def finish(self, outputs: Sequence[Tensor], draws: list[Tensor] | None) -> None:
+        self._addresses += map(address, outputs)
+        self._outputs = [self._kept(0, each) for each in outputs] if self.is_whole else []
+        self._draws = draws and [self._kept(0, each) for each in draws]
+
+    def enter(self, index: int, gradient: Tensor) -> None:
+        self._incoming[index] = self._kept(0, gradient)
+
+    def leave(self, index: int, gradient: Tensor) -> None:
+        if index in self._comparable:
+            self._outgoing.append((index, self._kept(0, gradient)))
+
+    def call(self, node: Node, wanted: list[int], is_comparable: bool) -> Call | None:
+        """Once the copies have arrived. None if no gradient came."""
+        incoming, self._incoming = self._incoming, {}
+        outgoing: Gradients = {}
+        for index, gradient in self._outgoing:
+            outgoing[index] = outgoing[index] + gradient if index in outgoing else gradient
+        self._outgoing = []
+        if not (incoming and wanted):
+            return None
+        call = Call(node, self._inputs, self._outputs, incoming, outgoing, wanted, self._draws, node.body)
+        call.addresses, call.whole = tuple(self._addresses), self.is_whole
+        call.compared = [index for index in wanted if is_comparable and index in self._comparable]
+        if not self.is_whole:
+            call.arguments = self._shrunk_arguments(node)
+        if node.operator.shrinks == "lookup" and not self.is_whole:
+            call.inputs = [_wrapped(each) for each in call.inputs]
+        return call if call.compared else replace(call, outgoing=None)
+
+    def _shrunk_arguments(self, node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        def shrunk(value: Any) -> Any:
+            if value == Slot(-1):  # the view that it writes to stands in for its base
+                return Slot(0)
+            if isinstance(value, torch.Size):
+                return torch.Size(map(shrunk, value))
+            if type(value) is not int or value < CORNER or node.operator.elementwise:
+                return value
+            if node.operator.shrinks == "lookup":
+                return value % CORNER
+            return CORNER if value in self._sizes and node.operator.shrinks == "all" else value
+
+        args, kwargs = map_leaves(shrunk, node.arguments)
+        return args, kwargs
+
+
+class Sampler:
+    def __init__(self) -> None:
+        self.every_call = False
+        self._turn = -1
+        self._counts: Counter[Hashable] = Counter()
+        self._last_counts: Counter[Hashable] = Counter()
+        self._variants: dict[Hashable, set[Hashable]] = {}
+        self._first: dict[Hashable, Callable[[], object]] = {}
+        self._kernel_bytes = 0
+
+    def begin(self) -> None:
+        self._turn += 1
+        self._last_counts, self._counts = self._counts, Counter()
+        self._variants, self._first, self._kernel_bytes = {}, {}, 0
+
+    def wants(self, node: Node, inputs: Sequence[Tensor]) -> bool:
+        if node.kind is Kind.OPERATOR and not has_formula(node):
+            return False
+        variant = self._variant(node, inputs)
+        position = self._counts[variant]
+        self._counts[variant] += 1
+        # A forward pass that is dropped without a backward pass takes its samples with it.
+        if variant not in self._first or self._first[variant]() is None:
+            self._first[variant] = weakref.ref(node)
+            return True
+        if node.kind is not Kind.OPERATOR:
+            self._kernel_bytes += max(sum(map(size_of, inputs)), EVERY_KERNEL_BYTES // 64)
+            if self._kernel_bytes < EVERY_KERNEL_BYTES:
+                return True
+        return self.every_call or position == self._turn % max(self._last_counts[variant], 1)
+
+    def end_pass(self) -> None:
+        """The samples so far have been checked, and stand for the later micro-batches too."""
+        self._first = {key: object for key, first in self._first.items() if first()}
+
+    def _variant(self, node: Node, inputs: Sequence[Tensor]) -> Hashable:
+        options = map_leaves(lambda each: each if isinstance(each, int | str | None) else type(each), node.arguments)
+        variant = repr(options), tuple((each.shape, each.dtype, each.requires_grad) for each in inputs)
+        known = self._variants.setdefault(node.signature, set())
+        if len(known) < MOST_VARIANTS:
+            known.add(variant)
+        return node.signature, variant if variant in known else None
+
+    def take(self, node: Node, inputs: Sequence[Tensor]) -> Sample | None:
+        """None if the host cannot hold it."""
+        dims = _dims_to_shrink(node, inputs) if node.kind is Kind.OPERATOR and not node.opaque else None
+        if dims is None and sum(map(size_of, inputs)) > SHARE_OF_HOST * devices.recently_free_bytes(devices.CPU):
+            return None
+        return Sample(node, inputs, dims)
+
+
+def _wrapped(indices: Tensor) -> Tensor:
+    """Negative ones mark what is to be ignored."""
+    return (
+        indices
+        if is_inexact(indices) or indices.dtype == torch.bool
+        else torch.where(indices < 0, indices, indices % CORNER)
+    )
+
+
+def has_formula(node: Node) -> bool:
+    """Not if it only casts, reshapes or copies, without an index tensor to go by."""
+    return not node.operator.moves or (node.operator.name in ("getitem", "setitem") and None in node.sources)
+
+
+def _dims_to_shrink(node: Node, inputs: Sequence[Tensor]) -> Dims | None:
+    largest, shrinks = max(each.numel() for each in inputs), node.operator.shrinks
+    if largest <= (SMALL if shrinks else LARGEST_WHOLE) or any(each.layout != torch.strided for each in inputs):
+        return None
+    if node.operator.family == "conv" and operators.argument((6, "groups"), *node.arguments, 1) > 1:
+        shrinks = "not channels"
+    if shrinks == "not channels":
+        return lambda position, tensor: [dim for dim in range(tensor.dim()) if dim != 1 and not position]
+    if shrinks == "not space":
+        return lambda position, tensor: [] if position else [0, 1]
+    if shrinks or all(map(is_inexact, inputs)):
+        return lambda position, tensor: range(tensor.dim())
+    # Indices may point along any dimension but the features'. The CPU refuses those that no longer fit.
+    features = inputs[0].shape[-1:]
+    return lambda position, tensor: [tensor.dim() - 1] if features and tensor.shape[-1:] == features else []
