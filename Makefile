@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+NEWEST := .venv-newest
 
-.PHONY: demo test test-torch test-stacks lint
+.PHONY: demo test test-torch test-newest test-stacks lint
 
 demo: $(VENV)/demo-ready
 	$(BIN)/python examples/digits.py
@@ -11,6 +12,10 @@ test: test-torch test-gluon
 
 test-torch: $(VENV)/test-ready
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile --disable-warnings
+
+# The torch that a plain `pip install` gets. Tests of bugs that it has fixed skip themselves.
+test-newest: $(NEWEST)/test-ready
+	OMP_NUM_THREADS=1 $(NEWEST)/bin/python -m pytest -q -n 2 --dist loadfile --disable-warnings tests/torch_backend tests/integrations
 
 # Third-party trainers and kernels: a large install, and slow.
 test-stacks: $(VENV)/stacks-ready
@@ -30,6 +35,12 @@ $(VENV)/demo-ready: pyproject.toml
 
 $(VENV)/test-ready: $(VENV)/demo-ready tests/requirements.txt
 	$(BIN)/python -m pip install -q -e ".[notify,transformers]" -r tests/requirements.txt
+	touch $@
+
+$(NEWEST)/test-ready: pyproject.toml tests/requirements.txt
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/python -m pip install -q --upgrade torch torchvision
+	$(NEWEST)/bin/python -m pip install -q -e ".[lightning,notify,transformers]" -r tests/requirements.txt
 	touch $@
 
 # Liger's own requirements would replace torch with a CUDA build.

@@ -59,6 +59,8 @@ def coverage_of(
         if each.parameter in covered:
             precision = precision_name(each.unit)
             smallest[precision] = max(smallest.get(precision, 0.0), each.allowance)
+    if len(smallest) > 1:
+        smallest.pop("float64", None)  # finite differences are taken in it, whatever training uses
     uncovered = [Skipped(reason, None, tuple(names)) for reason, names in missing.items()]
     return Coverage(len(covered), uncovered, smallest)
 

@@ -66,6 +66,16 @@ def attempt(work: Callable[[], Value]) -> Value | None:
         return None
 
 
+def within_memory(work: Callable[[], Value]) -> Value | None:
+    """None if `work` runs out of memory, for callers that have a smaller way."""
+    try:
+        return work()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return None
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     words = ("out of memory", "allocate memory", "bad_alloc")
     return isinstance(error, MemoryError) or any(each in str(error) for each in words)

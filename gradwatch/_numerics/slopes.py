@@ -261,6 +261,8 @@ class _Search:
             length = least
         # A short path moves each number in proportion to itself, so that none crosses a kink at zero.
         sizes = abs(values).clip(max=2 * typical) if length <= 1 and norm(values) else typical
+        if self._function.unit < FLOAT32_UNIT:  # in float64 the caller has moved off the kinks
+            sizes = sizes + typical * (values == 0)
         return within_domain(values, length * sizes * signs * (1 + abs(draws)) / 2)
 
 

@@ -16,6 +16,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from gradwatch._core.patch import patch
+
 __all__ = ["TorchDispatchMode", "tree_flatten", "tree_leaves", "tree_unflatten"]
 
 # The attributes that are patched, as "owner:name".
@@ -269,6 +271,26 @@ def _argument_names(operator: Any) -> list[str]:
 
 def function_of(context: Any) -> type:
     return cast(type, context._forward_cls)
+
+
+def after_backward_of(context: Any, hook: Callable[..., None]) -> Callable[[], None]:
+    """Like `register_hook` on a Function's node, under which the engine would keep the incoming gradients alive.
+
+    The hook gets none of those. Returns the function that removes it.
+    """
+    slots = [slot for slot, (following, _) in enumerate(context.next_functions) if following is not None]
+    positions = [position for position, needed in enumerate(context.needs_input_grad) if needed]
+    count = len(context.next_functions)
+
+    def backward(proceed: Callable[..., Any], *given: Any) -> Any:
+        result = proceed(*given)
+        returned = result if isinstance(result, tuple | list) else [result]
+        by_slot = {slot: returned[position] for slot, position in zip(slots, positions, strict=True)}
+        hook([by_slot.get(slot) for slot in range(count)], ())
+        return result
+
+    is_boxed = getattr(function_of(context), "boxed_grads_call", False)
+    return patch(context, "apply_boxed" if is_boxed else "apply", backward)
 
 
 def running_graph() -> set[str] | None:

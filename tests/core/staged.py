@@ -2,21 +2,22 @@
 
 import math
 
-from gradwatch._core.outcome import Coverage, Outcome
+from gradwatch._core.coverage import Coverage
+from gradwatch._core.outcome import Outcome
 from gradwatch._core.records import Alert, Notice, Skipped
 from gradwatch._numerics.gap import Gap
-from gradwatch._numerics.verdict import Verdict
+from gradwatch._numerics.verdict import Fault, Passed
 
 NAMES = ("stem.weight", "stem.bias", "body.weight", "head.weight")
 NO_FLOAT64 = "fft has no float64. Use another operator."
 
 
 def right(name, error=1e-6, path="float64"):
-    return Verdict(name, path, Gap(1.0, 1.0, error), math.nan, 0.01)
+    return Passed(name, path, Gap(1.0, 1.0, error), math.nan, 0.01)
 
 
 def flipped(name, sample=([-1.0, 2.0, -3.0], [1.0, -2.0, 3.0]), path="float64"):
-    return Verdict(name, path, Gap(1.0, 1.0, 2.0), 1e-6, 0.01, "sign_flip", True, sample=sample)
+    return Fault(name, path, Gap(1.0, 1.0, 2.0), 1e-6, 0.01, kind="sign_flip", persistent=True, sample=sample)
 
 
 def alert(step, name, kind="sign_flip", operation="mul", rank=0):

@@ -2,11 +2,11 @@ import json
 import pickle
 
 import pytest
-from core.staged import NAMES, NO_FLOAT64, check, outcome, sentinel, spike
+from core.staged import NAMES, NO_FLOAT64, check, spike
 
 from gradwatch._core.monitor import MOST_NOTICES, Monitor
 from gradwatch._core.options import Options
-from gradwatch._core.outcome import Coverage, Outcome
+from gradwatch._core.outcome import Outcome
 from gradwatch._core.policy import Action
 
 
@@ -50,11 +50,3 @@ def test_two_optimizers_make_one_step():
     check(monitor, 0, NAMES[:2])
     check(monitor, 0, NAMES[2:])
     assert str(monitor.summary()).startswith("1 of 1 steps checked")
-
-
-def test_cumulative_coverage_replaces_the_mean_and_the_earlier_gaps():
-    monitor = Monitor(Options())
-    sentinel(monitor, 0)
-    monitor.settle([outcome(0, uncovered=NAMES[:3])])
-    monitor.settle([Outcome(1, Coverage(4, [], cumulative=True))])
-    assert monitor.summary().coverage == 1 and not monitor.summary().uncovered

@@ -3,11 +3,12 @@ from dataclasses import replace
 import pytest
 from core.staged import NAMES, flipped, right
 
-from gradwatch import Notice, Skipped
+from gradwatch import Notice
 from gradwatch._core.causes import Cause
 from gradwatch._core.checks import Finding, Result
 from gradwatch._core.options import Options
 from gradwatch._core.outcome import conclude
+from gradwatch._numerics.verdict import Unchecked
 
 
 def concluded(result, selected=None, **options):
@@ -56,25 +57,40 @@ def test_ignore_takes_parameters_and_operators():
 
 
 def test_the_worst_verdict_of_a_parameter_and_path_is_kept():
-    blind = replace(right("w", 5.0), allowance=15.0)
+    blind = replace(right("w", 5.0), allowance=15.0, advisory=True)
     verdicts = [right("w", 1e-4), right("w", 1e-3), blind, right("w", 1e-5), right("w", path="cpu")]
     assert concluded(Result(verdicts)).verdicts == [verdicts[1], verdicts[4]]
     assert concluded(Result([verdicts[1], flipped("w"), blind])).verdicts == [flipped("w")]
 
 
 def test_whatever_is_not_covered_has_a_reason():
-    skipped = [Skipped("no kernel", "float64", ("stem.bias",))]
-    result = Result([right("body.weight", 5.0)], skipped=skipped, covered={"stem.weight", "body.weight"})
-    outcome = concluded(result, selected=NAMES[:3])
+    blind = replace(right("body.weight"), allowance=0.11, detail="softmax")
+    verdicts = [*map(right, NAMES), blind, Unchecked("no kernel", ("stem.bias",), "float64")]
+    outcome = concluded(Result(verdicts), selected=NAMES[:3])
     reasons = missing(outcome)
     assert outcome.coverage.share == outcome.report().coverage == 0.25 and reasons["stem.bias"] == "no kernel"
-    assert "mostly rounding" in reasons["body.weight"] and "params=" in reasons["head.weight"]
-    assert set(missing(concluded(Result(skipped=[Skipped("out of memory")]))).values()) == {"out of memory"}
+    assert "rounding in softmax" in reasons["body.weight"] and "params=" in reasons["head.weight"]
+    assert set(missing(concluded(Result([Unchecked("out of memory")]))).values()) == {"out of memory"}
+
+
+def test_a_parameter_that_no_verdict_reached_is_not_covered():
+    assert list(missing(concluded(Result(list(map(right, NAMES[1:])))))) == [NAMES[0]]
 
 
 def test_a_gradient_that_is_zero_in_truth_counts_as_covered():
-    verdicts = [replace(right(name, 5.0), negligible=True) for name in NAMES]
-    assert concluded(Result(verdicts, covered=set(NAMES))).coverage.share == 1
+    verdicts = [replace(right(name, 5.0), allowance=20.0, advisory=True) for name in NAMES]
+    assert concluded(Result(verdicts)).coverage.share == 1
+
+
+def test_the_smallest_error_of_a_precision_is_that_of_its_weakest_covering_check():
+    in_bfloat16 = [
+        replace(right(name), unit=2**-8, allowance=size)
+        for name, size in zip(NAMES, (0.02, 0.05, 0.5, 0.03), strict=True)
+    ]
+    in_float64 = replace(right(NAMES[0], path="finite_difference"), unit=2**-53)
+    report = concluded(Result([*map(right, NAMES), *in_bfloat16, in_float64])).report()
+    assert report.smallest_errors == {"bfloat16": 0.05, "float32": 0.01}
+    assert "smallest error that would have shown: 5% in bfloat16, 1% in float32" in str(report)
 
 
 def test_a_comparison_with_the_same_kernels_covers_nothing():
@@ -84,5 +100,5 @@ def test_a_comparison_with_the_same_kernels_covers_nothing():
 
 @pytest.mark.parametrize(("error", "codes"), [(0.05, []), (0.3, ["precision_loss"]), (50, [])])
 def test_only_a_noteworthy_loss_of_precision_is_a_suspicion(error, codes):
-    outcome = concluded(Result([right("w", error).as_rounding(precision_loss=True)]))
+    outcome = concluded(Result([replace(right("w", error), precision_loss=True)]))
     assert [notice.code for notice in outcome.notices] == codes

@@ -2,6 +2,7 @@ import copy
 import json
 import pickle
 import warnings
+from dataclasses import replace
 
 import pytest
 from core.staged import alert, flipped, outcome, right, spike
@@ -35,7 +36,7 @@ def test_raise_for_alerts_does_not_pass_what_was_not_checked():
     with pytest.raises(RuntimeError, match=r"no gradient could be checked\n.*out of memory"):
         Report([], [], [], [Skipped("out of memory")]).raise_for_alerts()
     with pytest.raises(RuntimeError, match="too noisy"):
-        Report([Comparison.of(right("weight", 5.0))], [], [], []).raise_for_alerts()
+        Report([Comparison.of(replace(right("weight", 5.0), allowance=15.0))], [], [], []).raise_for_alerts()
 
 
 def test_raise_for_alerts_warns_of_a_gap_that_the_user_did_not_ask_for():

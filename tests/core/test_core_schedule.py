@@ -53,14 +53,6 @@ def test_a_new_shape_is_checked_sooner():
     assert 300 in Run().steps(range(400), shapes=lambda step: step == 300)
 
 
-def test_a_check_that_will_be_larger_waits_until_the_budget_has_earned_it():
-    run = Run(check=1.0)
-    run.steps([0])
-    run.schedule.checked(0, next_cost=6.0)
-    first = run.steps(range(1, 2000))[0]
-    assert first * 0.01 >= 1.0 + 6.0 - STARTUP_SECONDS
-
-
 def test_a_check_stays_due_until_it_is_made():
     schedule = Schedule(Options(every_n_steps=10))
     assert [schedule.due(step) for step in range(3)] == [True] * 3

@@ -1,7 +1,4 @@
-"""The `cpu` path: what only it finds, and what it may cost."""
-
-import threading
-from types import SimpleNamespace
+"""The `cpu` path: what only it finds."""
 
 import pytest
 import rig
@@ -11,24 +8,9 @@ from torch import nn
 
 import gradwatch
 from gradwatch._core import memory
-from gradwatch._torch.checks import cpu
+from gradwatch._torch.aten import judge
 
 MIB = 2**20
-
-
-@pytest.fixture
-def screened(monkeypatch):
-    """Each call that the path recomputes: on which thread, and from which tensors."""
-    seen, screen = [], cpu._screen
-
-    def spy(task):
-        call = task.call
-        tensors = [*call.inputs, *call.incoming.values(), *task.observed.values()]
-        seen.append(SimpleNamespace(thread=threading.current_thread(), tensors=tensors, name=call.node.operator.name))
-        return screen(task)
-
-    monkeypatch.setattr(cpu, "_screen", spy)
-    return seen
 
 
 def wide_job():
@@ -51,7 +33,7 @@ def test_an_output_that_is_wrong_in_every_precision_is_named():
 
 
 @pytest.mark.simulated
-def test_an_operator_with_dropout_inside_is_checked_without_it():
+def test_a_kernel_inside_an_operator_with_dropout_is_named():
     with rig.kernel("sigmoid_backward", lambda gradient, y: gradient * y * (1 - y) * 1.5):
         alerts = gradwatch.check(network(rig.Recurrent(16, 16, 2, dropout=0.2)), loss_fn, batch()).alerts
     assert {alert.operation for alert in alerts} == {"lstm"}
@@ -67,60 +49,26 @@ def test_the_first_check_of_a_large_step_reaches_every_kind_of_operator():
     assert causes(watch.alerts) == {("tanh", "sign_flip")}
 
 
-def test_it_takes_some_rows_to_the_host_and_works_on_another_thread(screened):
-    assert not gradwatch.check(*wide_job(), paths=["cpu"]).alerts
-    assert {"linear", "tanh", "softplus", "cross_entropy"} <= {each.name for each in screened}
-    assert threading.current_thread() not in {each.thread for each in screened}
-    tensors = [tensor for each in screened for tensor in each.tensors]
-    assert all(tensor.is_cpu for tensor in tensors)
-    assert max(map(torch.numel, tensors)) <= 4096 * 256 / 8
+@pytest.mark.simulated
+@pytest.mark.parametrize("scope", ["step", "operators"])
+def test_a_large_product_that_is_wrong_in_every_precision_is_named(scope):
+    def product(left, right):
+        return 1.2 * torch.mm(*map(torch.ops.simulated.host_alias, (left, right))).to(DEVICE)
+
+    with rig.kernel("mm", product):
+        assert {alert.operation for alert in gradwatch.check(*wide_job(), scope=scope).alerts} == {"linear"}
 
 
-def test_training_goes_on_while_it_works(monkeypatch):
-    may_finish, screen_all = threading.Event(), cpu._screen_all
-    monkeypatch.setattr(cpu, "_screen_all", lambda *job: may_finish.wait(120) and screen_all(*job))
-    job = Job()
-    with rig.wrong_tanh(), job.watched(paths=["cpu"], every_n_steps=1) as watch:
-        for _ in range(5):
-            job.step()
-        assert not watch.alerts
-        may_finish.set()
-    assert {alert.step for alert in watch.alerts} == set(range(cpu.MOST_PENDING))
+def test_a_fault_that_only_it_finds_is_reported_at_every_check():
+    with rig.wrong_tanh():
+        assert {alert.step for alert in Job().run(3, every_n_steps=1).watch.alerts} == {0, 1, 2}
 
 
-def test_it_starts_no_job_that_the_budget_has_not_earned(monkeypatch):
-    clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(cpu, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    allowance, options = cpu._Allowance(), gradwatch._core.options.Options(budget=0.01)
-    assert allowance.for_next_job(options)
-    allowance.spent, clock.now = 8.0, 250.0  # five seconds are free
-    assert not allowance.for_next_job(options)
-    clock.now = 350.0
-    assert allowance.for_next_job(options)
-
-
-def test_a_job_stops_when_its_time_is_up(screened, monkeypatch):
-    monkeypatch.setattr(cpu, "time", SimpleNamespace(perf_counter=lambda: 4.0 * len(screened)))
-    Job().run(1, paths=["cpu"])
-    assert len(screened) == 2
-    screened.clear()
-    Job().run(1, paths=["cpu"], every_n_steps=1)  # whatever it costs
-    assert len(screened) == 4
-    screened.clear()
-    gradwatch.check(network(), loss_fn, batch(), paths=["cpu"])
-    assert len(screened) == 4
-
-
-def test_it_takes_smaller_samples_when_the_host_is_short_of_memory(screened, monkeypatch):
-    monkeypatch.setattr(memory, "free_host_bytes", lambda: 8 * MIB)
-    gradwatch.check(*wide_job(), paths=["cpu"], scope="step")
-    assert 0 < sum(tensor.nbytes for each in screened for tensor in each.tensors) <= MIB + MIB // 2
-
-
-def test_it_says_what_the_hosts_memory_cannot_hold(monkeypatch):
-    monkeypatch.setattr(memory, "free_host_bytes", lambda: 2**10)
-    watch = Job().run(1, paths=["cpu"], scope="step").watch
-    assert [notice for notice in watch.notices if "host's free memory" in notice]
+@pytest.mark.on("cuda", "sim")
+def test_it_says_what_is_too_large_for_it(monkeypatch):
+    monkeypatch.setattr(judge, "LARGEST_FOR_CPU", 100)
+    watch = Job().run(1, scope="operators").watch
+    assert [notice for notice in watch.notices if "not at this size" in notice]
 
 
 def test_a_containers_limit_counts(tmp_path, monkeypatch):

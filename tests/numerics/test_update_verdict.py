@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from gradwatch._numerics.tolerances import FLOAT32_UNIT
+from gradwatch._numerics.tolerances import FLOAT32_UNIT, MARGIN
 from gradwatch._numerics.update import judge_update
 
 WEIGHTS, DIRECTION, NOISE = np.random.default_rng(0).normal(size=(3, 500))
@@ -43,7 +43,7 @@ def test_a_weight_that_should_stay_and_moves_is_a_fault():
     assert verdict.kind and verdict.gap.error == math.inf
 
 
-@pytest.mark.parametrize(("times", "is_fault"), [(1, False), (2.5, False), (3.5, True)])
+@pytest.mark.parametrize(("times", "is_fault"), [(1, False), (MARGIN - 0.5, False), (MARGIN + 0.5, True)])
 def test_a_random_optimizer_is_judged_by_its_spread(times, is_fault):
     verdict = verdict_on(lambda right: right + times * 1e-4 * NOISE, spread=lambda: 1e-4 * np.linalg.norm(NOISE))
     assert bool(verdict.kind) == (verdict.excess > 1) == is_fault and verdict.noise == pytest.approx(0.1, rel=0.1)

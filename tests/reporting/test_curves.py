@@ -14,7 +14,8 @@ from tensorboard import plugin_util
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 
 from gradwatch._core.checks import unmeasured
-from gradwatch._core.outcome import Coverage, Outcome
+from gradwatch._core.coverage import Coverage
+from gradwatch._core.outcome import Outcome
 from gradwatch._core.records import Alert
 from gradwatch._reporting import tables
 from gradwatch._reporting.layout import layout

@@ -13,7 +13,9 @@ from gradwatch import Notice, Skipped
 from gradwatch._cli import main
 from gradwatch._core.causes import Cause
 from gradwatch._core.checks import Finding, Result
-from gradwatch._core.outcome import Coverage, Outcome
+from gradwatch._core.coverage import Coverage
+from gradwatch._core.outcome import Outcome
+from gradwatch._numerics.verdict import Unchecked
 from gradwatch._reporting import wording
 from gradwatch._reporting.grouping import group_by_cause
 from gradwatch._reporting.heat_map import COLOURS, NONFINITE, WRONG
@@ -65,7 +67,7 @@ def test_one_line_in_many_layers_is_one_cause_with_every_alert_marked(page_of):
         faults = list(map(flipped, names))
         causes = [Cause("ldexp", name.partition(".")[0], "/code/model.py:13") for name in names]
         findings = [Finding([fault], cause) for fault, cause in zip(faults, causes, strict=True)]
-        monitor.settle([monitor.conclude(step, Result(faults, findings, covered=set(names)), names)])
+        monitor.settle([monitor.conclude(step, Result(faults, findings), names)])
     monitor.close()
     page = page_of("run", 1)
     assert page.each("header .lead") == ["Flipped sign in ldexp, model.py:13"]
@@ -83,7 +85,7 @@ def test_the_page_tells_a_runs_story_in_order(tmp_path, page_of):
     cause = Cause("Flip", "body", "model.py:13", ("it is the kernel",), False, lambda at: (at / "repro.py").touch())
     for step in range(8):
         sentinel(monitor, step)
-        result = Result(list(map(right, NAMES[1:])), covered=set(NAMES[1:]), uncovered={NAMES[0]: NO_FLOAT64})
+        result = Result([*map(right, NAMES[1:]), Unchecked(NO_FLOAT64, NAMES[:1], quiet=True)])
         result.add(Result([fault], [Finding([fault], cause)]) if step >= 5 else Result(scalars={"update_ratio": 0.1}))
         result.notices += [spike(step)] * (step == 2)
         monitor.settle([monitor.conclude(step, result, NAMES)])

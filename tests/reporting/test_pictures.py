@@ -8,7 +8,8 @@ import pytest
 from core.staged import alert, check, flipped, right, sentinel, spike
 from staged_runs import AWKWARD_NAMES, coloured, monitor_in, pictures, pixels, run
 
-from gradwatch._core.outcome import Coverage, Outcome
+from gradwatch._core.coverage import Coverage
+from gradwatch._core.outcome import Outcome
 from gradwatch._reporting import drawing, drawing_times, run_log
 from gradwatch._reporting.drawing import MOST_ROWS, TONES
 from gradwatch._reporting.heat_map import COLOURS, EXCUSED, MOST_COLUMNS, NONFINITE, WRONG, HeatMap, levels

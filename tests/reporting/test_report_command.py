@@ -16,7 +16,8 @@ from staged_runs import AWKWARD_NAMES, monitor_in, run
 
 from gradwatch import Skipped
 from gradwatch._cli import main
-from gradwatch._core.outcome import Coverage, Outcome
+from gradwatch._core.coverage import Coverage
+from gradwatch._core.outcome import Outcome
 
 
 @pytest.fixture

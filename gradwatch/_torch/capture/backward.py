@@ -136,16 +136,23 @@ class LivePass:
         self._handles.callback(handle.remove)
         return any(type(hook) is not OwnHook for hook in private.hooks_beside(handle).values())
 
+    def _add_after(self, function: AutogradNode, *call: Any) -> bool:
+        """A CUDA graph needs its incoming gradients to die inside it, as they did while it was recorded."""
+        if function.name() != f"{private.COMPILED_GRAPH}Backward":
+            return self._add(function.register_hook, *call)
+        self._handles.callback(private.after_backward_of(function, OwnHook(self._guard, *call)))
+        return False
+
     def _wire(self, node: Node, ends: dict[int, AutogradEdge]) -> None:
         live, sources = self._live[node], [source for source in node.sources if source]
         exits = list(self._exits(node, ends))
         live.wired = len(set(sources)) == len(sources) and all(index is not None for *_, index in exits)
         for function, slot, index in exits if live.wired else ():
-            live.hooked |= self._add(function.register_hook, self._leave, node, index, slot)
+            live.hooked |= self._add_after(function, self._leave, node, index, slot)
         if node.kernel and node.kernel.custom:
             function = next(iter(ends.values()))[0]
             self._add(function.register_prehook, self._enter_kernel, node)
-            self._add(function.register_hook, self._leave_kernel, node)
+            self._add_after(function, self._leave_kernel, node)
 
     def _exits(self, node: Node, ends: dict[int, AutogradEdge]) -> Iterator[tuple[AutogradNode, int, int | None]]:
         """Where gradient leaves the node's autograd nodes, for which input. A negative one is an output of its own."""
@@ -252,7 +259,7 @@ class LivePass:
             return
         self.inside, self._sent = None, {}  # it may have written to anything
         live = self._live[node]
-        for before, gradient in zip(live.given, incoming, strict=True):
+        for before, gradient in zip(live.given, incoming, strict=False):
             if before is not None and gradient is not None and (memory := address(gradient)):
                 victims = [edge for edge, held in self._waited.items() if held == memory]
                 if victims and (distance := relative_distance(fingerprint(gradient), before)):

@@ -11,7 +11,7 @@ from gradwatch._torch.capture.autocast_cache import StaleCast
 from gradwatch._torch.model import Model, Site
 from gradwatch._torch.recording import Node, Recording, add_to
 from gradwatch._torch.replay.rerun import MicroBatch
-from gradwatch._torch.tensors import dot, fingerprint
+from gradwatch._torch.tensors import dot, fingerprint, on_host
 
 FOLLOWED_GRADIENTS = 32  # zeroing, clipping and unscaling treat all alike, so a few show them
 
@@ -111,4 +111,5 @@ class Window:
     def _fingerprints(self) -> dict[str, Tensor]:
         present = [(name, each.grad) for name, each in self.parameters.items() if each.grad is not None]
         followed = [pair for pair in present if pair[0] in self._last] or present
-        return {name: fingerprint(each) for name, each in followed[:: -(-len(followed) // FOLLOWED_GRADIENTS) or 1]}
+        spacing = -(-len(followed) // FOLLOWED_GRADIENTS) or 1
+        return on_host({name: fingerprint(each) for name, each in followed[::spacing]})

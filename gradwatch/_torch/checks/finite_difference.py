@@ -113,9 +113,11 @@ def _judge_on(call: Call, path: Path) -> list[Compared]:
 
 def _without_padding(call: Call) -> Gradients:
     """An embedding's padding is left out of the gradient by request."""
+    if call.node.operator.name != "embedding":
+        return call.incoming
     args, kwargs = call.node.filled(call.inputs, call.arguments)
-    padding = operators.argument((2, "padding_idx"), args, kwargs) if call.node.operator.name == "embedding" else None
-    if padding is None:
+    padding = operators.argument((2, "padding_idx"), args, kwargs)
+    if padding is None or (padding < 0 and args[0].is_floating_point()):  # `torch.embedding` takes -1 for none
         return call.incoming
     indices, table = args[:2] if not args[0].is_floating_point() else args[1::-1]
     return {0: call.incoming[0] * (indices != padding % len(table)).unsqueeze(-1)}

@@ -4,13 +4,13 @@ That is a formula that loses its digits, a saved tensor that has changed, or ker
 """
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from functools import partial
 
 from gradwatch._core.causes import Cause
 from gradwatch._core.checks import Request, Result
-from gradwatch._core.errors import NotCheckable, attempt
+from gradwatch._core.errors import NotCheckable, attempt, within_memory
 from gradwatch._numerics.gap import Gap
 from gradwatch._numerics.tolerances import FLOAT32_UNIT, MARGIN, floor
 from gradwatch._numerics.verdict import Compared, Fault, Passed, Unchecked, excused
@@ -35,8 +35,8 @@ class OperatorCheck:
 
     def run(self, recording: Recording, request: Request) -> Result:
         result, calls = Result(), recording.samples
-        if recording.complete:
-            gaps = StepReplay(recording, recording.bits(request.names, others=True)).gaps(self._path)
+        gaps = within_memory(partial(self._replay, recording, request)) if recording.complete else None
+        if gaps is not None:
             result.verdicts += self._figures(recording, request, gaps)
             calls = _before_disagreements(recording, gaps)
         reached = set(recording.reached(request.names))
@@ -47,7 +47,7 @@ class OperatorCheck:
             if node not in reached or node.kind not in REPLAYED or not (call.compared or (node.opaque and call.whole)):
                 continue
             try:
-                verdicts, cause = self._judge(recording, call)
+                verdicts, cause = self._judge(recording, call, is_sample=gaps is None)
             except NotCheckable as error:
                 self._lines.note(node, str(error))
                 continue
@@ -66,34 +66,26 @@ class OperatorCheck:
         result.add(passed_on(recording, request.names, bearings))
         return result
 
-    def _figures(self, recording: Recording, request: Request, gaps: dict[Edge, Gap]) -> list[Passed]:
+    def _replay(self, recording: Recording, request: Request) -> dict[Edge, Gap]:
+        return StepReplay(recording, recording.bits(request.names, others=True)).gaps(self._path)
+
+    def _figures(self, recording: Recording, request: Request, gaps: dict[Edge, Gap]) -> Iterator[Passed]:
         """What all the roundings on its way do to each parameter's gradient, though no kernel is wrong."""
         unit = max(node.unit for node in recording.nodes)
         named = {edge[0].name: gap for edge, gap in gaps.items() if edge[0].kind is Kind.LEAF}
-        return [
-            Passed(
-                name,
-                self._name,
-                gap,
-                math.nan,
-                max(floor(unit), MARGIN * gap.error),
-                unit,
-                "",
-                gap.error > floor(unit),
-                True,
-            )
-            for name in request.names
-            if (gap := named.get(name)) and math.isfinite(gap.distance)
-        ]
+        for name in request.names:
+            if (gap := named.get(name)) and math.isfinite(gap.distance):
+                allowance, is_lossy = max(floor(unit), MARGIN * gap.error), gap.error > floor(unit)
+                yield Passed(name, self._name, gap, math.nan, allowance, unit, precision_loss=is_lossy, advisory=True)
 
-    def _judge(self, recording: Recording, call: Call) -> tuple[list[Compared], Cause | None]:
+    def _judge(self, recording: Recording, call: Call, is_sample: bool) -> tuple[list[Compared], Cause | None]:
         node = call.node
         if not is_finite([*call.incoming.values(), *(call.outgoing or {}).values()]):
             return [], None  # the sentinel's business
         if node.hides_draws and node.operator.family != "rnn":
             return judge_by_slopes(recording, call)
         # A sample lies on the host, and stays there unless the device's own kernels are what is to be judged.
-        path = self._path if node.opaque or recording.complete else replace(self._path, cpu=bool(self._path.dtype))
+        path = replace(self._path, cpu=bool(self._path.dtype)) if is_sample and not node.opaque else self._path
         exact = attempt(lambda: backward_of(call, call.inputs, call.incoming, path))
         if exact is None:
             return judge_by_slopes(recording, call) if node.opaque else ([], None)

@@ -66,23 +66,23 @@ class UpdateCheck:
         trained = {
             name: each for name, each in update.parameters.items() if name in request.names and each.grad is not None
         }
-        samples = dict(self._sample(optimizer, trained))
-        if samples and is_finite(tensor for each in samples.values() for tensor in (each.weight, each.gradient)):
+        chosen = dict(self._choose(optimizer, trained))
+        # On the host a small sample costs one wait. An optimizer that needs whole weights is far faster on the device.
+        on_host = sum(_size(trained[name], rows) for name, rows in chosen.items()) <= 2 * SAMPLE_SIZE
+        needed = ROOM_ON_DEVICE * sum(map(size_of, parameters_of(optimizer)))
+        on_host = on_host or any(devices.free_bytes(each) < needed for each in devices.accelerators(trained.values()))
+        if samples := {name: Sample.of(optimizer, trained[name], rows, on_host) for name, rows in chosen.items()}:
             with_gradient = sum(each.grad is not None for each in update.parameters.values())
             is_all = len(samples) == with_gradient and all(map(_is_whole, samples.values()))
-            update.afterwards.append(
-                partial(self._judge, optimizer, OptimizerCopy(update.model, optimizer), samples, is_all)
-            )
+            twin = OptimizerCopy(update.model, optimizer)
+            update.afterwards.append(partial(self._judge, optimizer, twin, samples, is_all))
         return Result()
 
-    def _sample(self, optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> Iterator[tuple[str, Sample]]:
-        """Those that have waited longest. One with a finding stays in view."""
-        room, needed = SAMPLE_SIZE, ROOM_ON_DEVICE * sum(map(size_of, parameters_of(optimizer)))
-        on_host = any(devices.free_bytes(each) < needed for each in devices.accelerators(parameters.values()))
-        is_large = sum(each.numel() for each in parameters.values()) > SAMPLE_SIZE
-        for name in sorted(parameters, key=lambda name: self._checked_at.get(name, 0))[
-            : MOST_SLICES if is_large else MOST_TENSORS
-        ]:
+    def _choose(self, optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> Iterator[tuple[str, slice | None]]:
+        """Those that have waited longest, and their rows. One with a finding stays in view."""
+        room, is_large = SAMPLE_SIZE, sum(each.numel() for each in parameters.values()) > SAMPLE_SIZE
+        waiting = sorted(parameters, key=lambda name: self._checked_at.get(name, 0))
+        for name in waiting[: MOST_SLICES if is_large else MOST_TENSORS]:
             parameter, rows = parameters[name], None
             local, state = private.local_shard(parameter), tensors_in(dict(optimizer.state.get(parameter, {})))
             can_cut = is_large and type(optimizer) not in self._mixes_rows and parameter.grad.layout == torch.strided  # type: ignore[union-attr]
@@ -95,10 +95,10 @@ class UpdateCheck:
                 length = max(SLICE_SIZE * len(local) // local.numel(), 2)
                 start = self._turn * length % max(len(local) - length, 1)
                 rows = slice(start, start + length)
-            size = (local[rows] if rows else local).numel()
+            size = _size(parameter, rows)
             self._checked_at[name] = self._turn
             if 0 < size <= LARGEST_WHOLE and (type(parameter) in (Tensor, nn.Parameter) or local is not parameter):
-                yield name, Sample.of(optimizer, parameter, rows, on_host)
+                yield name, rows
                 if (room := room - size) <= 0:
                     return
 
@@ -106,6 +106,10 @@ class UpdateCheck:
         after = {
             name: Sample.of(optimizer, each.parameter, each.rows, each.weight.is_cpu) for name, each in samples.items()
         }
+        for device in devices.accelerators(each.parameter for each in samples.values()):
+            devices.wait(device)
+        if not is_finite(tensor for each in samples.values() for tensor in (each.weight, each.gradient)):
+            return Result()
         try:
             trial = OptimizerTrial(twin, samples, after)
         except NotCheckable:
@@ -192,6 +196,11 @@ def _precision_loss(optimizer: Optimizer, sample: Sample, verdict: Compared) -> 
         "from its own rounding or epsilon in bfloat16. If training suffers, keep the weights in float32."
     )
     return [Notice(text, "precision_loss", [verdict.parameter], key="precision loss in the update")]
+
+
+def _size(parameter: Tensor, rows: slice | None) -> int:
+    local = private.local_shard(parameter)
+    return (local[rows] if rows else local).numel()
 
 
 def _is_whole(sample: Sample) -> bool:

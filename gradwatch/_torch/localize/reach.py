@@ -2,10 +2,12 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from gradwatch._core.causes import Cause, shorten
 from gradwatch._core.checks import Finding, Result
+from gradwatch._core.errors import within_memory
 from gradwatch._numerics.gap import Gap
 from gradwatch._numerics.tolerances import MARGIN, floor
 from gradwatch._numerics.verdict import Compared, Fault, Passed, Unchecked
@@ -97,8 +99,10 @@ def blame(
     """
     like = wrong[0].verdict
     assert isinstance(like, Fault)
-    measured = [] if right is None or cause.deliberate else _measured(recording, names, wrong, right, like)
-    faults = {fault.parameter: fault for fault in measured}
+    faults: dict[str, Fault] = {}
+    if right is not None and not cause.deliberate:
+        measured = within_memory(partial(_measured, recording, names, wrong, right, like))
+        faults = {fault.parameter: fault for fault in measured or ()}
     for node, verdict, inputs in wrong:
         assert isinstance(verdict, Fault)
         for index in range(len(node.sources)) if inputs is None else inputs:

@@ -36,16 +36,16 @@ class Sample:
     state: Mapping[str, Any]
 
     @classmethod
-    def of(cls, optimizer: Optimizer, parameter: Tensor, rows: slice | None, on_host: bool = False) -> "Sample":
+    def of(cls, optimizer: Optimizer, parameter: Tensor, rows: slice | None, on_host: bool) -> "Sample":
+        """One `on_host` may be read only after a wait for the parameter's device."""
         shape = private.local_shard(parameter).shape
 
         def take(tensor: Tensor) -> Tensor:
             tensor = private.local_shard(tensor).detach()
             if not is_ordinary(tensor):
                 raise NotCheckable("its state is held in a tensor subclass, as 8-bit optimizers do.")
-            return (tensor[rows] if rows and tensor.shape == shape else tensor).to(
-                "cpu" if on_host else None, copy=True
-            )
+            part = tensor[rows] if rows and tensor.shape == shape else tensor
+            return part.to("cpu" if on_host else None, copy=True, non_blocking=part.layout == torch.strided)
 
         state = _copy_of_state(optimizer.state.get(parameter, {}), take, optimizer)
         return cls(
@@ -138,6 +138,9 @@ class OptimizerCopy:
         by_id = {id(samples[name].parameter): weight for name, weight in weights.items()}
         twin: Any = object.__new__(self._kind)
         replacements = {id(self._original): twin, **by_id}
+        if all(weight.is_cpu for weight in weights.values()):  # such as a learning rate that lies on the device
+            own = [each for each in tensors_in(self._parts) if not isinstance(each, nn.Parameter)]
+            replacements |= {id(each): each.cpu() for each in own if not each.is_cpu}
         attributes, settings, others = self._copied(self._parts, replacements)
         groups = [
             {
