@@ -12,9 +12,8 @@ import numpy as np
 from gradwatch._core.errors import foreign
 from gradwatch._gluon.capture.private import Array, fill, invoke
 from gradwatch._numerics.gap import Vector
-from gradwatch._numerics.tolerances import FLOAT32_UNIT
-
-FLOAT16_UNIT = 2.0**-11
+from gradwatch._numerics.slopes import typical_size
+from gradwatch._numerics.tolerances import FLOAT16_UNIT, FLOAT32_UNIT
 
 
 def apply(operator: str, *inputs: Array, **attributes: object) -> Array:
@@ -77,6 +76,12 @@ def shaped_like(vector: Vector, like: Array, dtype: Any = None) -> Array:
     array = mx.nd.empty(like.shape, like.context, dtype or like.dtype)
     fill(array, np.reshape(vector, like.shape))
     return array
+
+
+def random_like(array: Array, seed: int) -> Array:
+    """Other values of the same typical size."""
+    values = flat(array)
+    return shaped_like(typical_size(values) * generator("like", seed).standard_normal(len(values)), array)
 
 
 def stored_values(array: Array) -> Array:

@@ -16,7 +16,7 @@ from gradwatch._core.monitor import Monitor
 from gradwatch._core.options import Options
 from gradwatch._core.outcome import Outcome, conclude
 from gradwatch._core.policy import COLLAPSED_SCALE, Action
-from gradwatch._core.records import SUSPICIONS, GradientError, Skipped
+from gradwatch._core.records import SUSPICIONS, GradientError
 from gradwatch._core.watch import Stop, Watch
 from gradwatch._gluon import devices
 from gradwatch._gluon.capture import interception, private
@@ -34,6 +34,7 @@ from gradwatch._gluon.idle import Idleness
 from gradwatch._gluon.replay import isolation
 from gradwatch._gluon.replay.rerun import micro_batch_of
 from gradwatch._gluon.step import CheckedStep
+from gradwatch._numerics.verdict import Unchecked
 
 Returned = TypeVar("Returned")
 OpenMonitor = Callable[[int | None], Monitor]
@@ -46,6 +47,7 @@ _DISTRIBUTED = (
     "training is distributed: each rank checks its own gradients before they are summed, and the sum is "
     'not checked. on_alert="skip" sends zeros from this rank; "raise" and "stop" end this rank only.'
 )
+_NO_BATCH = "it needs the batch: compute the loss through watch.forward"
 _FOUND_LATE = 'found after the update; with on_alert={"nonfinite": "skip"} it is found and traced before'
 
 
@@ -274,21 +276,19 @@ class GluonWatch(Watch):
         result, trained = step.result, set(step.trained)
         result.add(of_norms)
         if failure or not step.passes:
-            result.covered.clear()
             trained.update(name for name, present in zip(self._parameters, reading.present, strict=True) if present)
+            result.verdicts.append(Unchecked(failure or _NOTHING_SEEN, tuple(self._parameters), quiet=True))
             if failure and failure.code != "unchecked":
                 result.notices.append(failure)
             else:
-                result.skipped.append(Skipped(failure or _NOTHING_SEEN))
+                result.verdicts.append(Unchecked(failure or _NOTHING_SEEN))
         elif options.reference is not None and not step.nonfinite:
             if self._batches.kept:
                 own = self._batches.kept[0]
                 losses = TwoLosses(self._net, own, micro_batch_of(self._net, options.reference, own.batch))
                 result.add(isolation.aside(partial(self._checks.run, losses, step.request)))
             else:
-                result.skipped.append(
-                    Skipped("it needs the batch: compute the loss through watch.forward", "reference")
-                )
+                result.verdicts.append(Unchecked(_NO_BATCH, path="reference"))
         trainable = self._trainable()
         if self._checks.take(Update, step.request):
             self._sampled = Update(self._net, self._trainer, self._rotation.choose(trainable, self._parameters))

@@ -8,7 +8,7 @@ from gradwatch._core.checks import Finding, Request, Result, unmeasured
 from gradwatch._core.errors import NotCheckable, contained
 from gradwatch._core.options import LossFunction, Options
 from gradwatch._core.outcome import BundleWriter, conclude
-from gradwatch._core.records import Notice, Report, Skipped, list_names
+from gradwatch._core.records import Notice, Report, list_names
 from gradwatch._gluon.capture import private
 from gradwatch._gluon.capture.private import Block
 from gradwatch._gluon.checks import Checks
@@ -16,6 +16,7 @@ from gradwatch._gluon.checks.second_loss import TwoLosses
 from gradwatch._gluon.replay import isolation
 from gradwatch._gluon.replay.rerun import micro_batch_of, rerun
 from gradwatch._gluon.step import CheckedStep
+from gradwatch._numerics.verdict import Unchecked
 
 
 def check(model: Block, loss_fn: LossFunction, batch: Any, options: Options, bundles: BundleWriter | None) -> Report:
@@ -33,7 +34,7 @@ def check(model: Block, loss_fn: LossFunction, batch: Any, options: Options, bun
         try:
             passes = rerun(model, [own] * times).passes  # an error in the user's own step is theirs to see
         except NotCheckable as reason:
-            result.skipped.append(Skipped(str(reason)))
+            result.verdicts.append(Unchecked(str(reason)))
             return
         with contained("the check", result.notices.append):
             for ended in passes:
@@ -50,9 +51,9 @@ def check(model: Block, loss_fn: LossFunction, batch: Any, options: Options, bun
         mx.nd.waitall()  # the user's pending errors are raised here, not lost inside the check
         isolation.aside(work)
     else:
-        result.skipped.append(Skipped("no selected parameter is trainable: they all have grad_req='null'"))
+        result.verdicts.append(Unchecked("no selected parameter is trainable: they all have grad_req='null'"))
     if "update" in options.named_paths:
-        result.skipped.append(Skipped("it needs a Trainer: use gradwatch.watch", "update"))
+        result.verdicts.append(Unchecked("it needs a Trainer: use gradwatch.watch", path="update"))
     trained = [name for name in trainable if name in step.trained] or trainable
     return conclude(result, options, 0, None, bundles, trained, selected).report()
 

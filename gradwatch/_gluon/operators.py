@@ -17,8 +17,9 @@ class Trait(enum.Enum):
     DEPENDS_ON_MODE = enum.auto()
     CUDNN_SWITCH = enum.auto()
     VENDOR_KERNEL = enum.auto()
-    SATURATES = enum.auto()
-    """Its backward pass works from its rounded output, and so loses a derivative near zero."""
+    SUMS = enum.auto()
+    """Its forward pass adds up the values of its first input, or their powers."""
+    SUMS_EXPONENTIALS = enum.auto()
     STATISTICS = enum.auto()
     """Its inputs from the fourth on are running statistics."""
     INDEXED = enum.auto()
@@ -58,8 +59,8 @@ _NAMES = {
     Trait.CUDNN_SWITCH: _CUDNN,
     Trait.VENDOR_KERNEL: f"""{_CUDNN} FullyConnected Activation LeakyReLU LRN LayerNorm softmax log_softmax
         SoftmaxOutput SoftmaxActivation Concat elemwise_add add_n transpose slice RNN _contrib_BatchNormWithReLU""",
-    Trait.SATURATES: """tanh sigmoid softmax softmin log_softmax softmax_cross_entropy SoftmaxOutput _npi_tanh
-        _npx_sigmoid""",
+    Trait.SUMS: "sum mean norm nansum Pooling _np_sum _npi_mean _np_cumsum",
+    Trait.SUMS_EXPONENTIALS: "softmax log_softmax",
     Trait.STATISTICS: _BATCH_NORMS,
     Trait.INDEXED: """take batch_take pick gather_nd SequenceMask SequenceLast SequenceReverse CTCLoss
         softmax_cross_entropy""",
@@ -102,10 +103,6 @@ def draws(operator: str, attributes: Mapping[str, str], training: bool) -> bool:
     if operator == "RNN":
         return training and float(attributes.get("p", 0)) > 0 and int(attributes["num_layers"]) > 1
     return is_random(operator)
-
-
-def saturates(operator: str, attributes: Mapping[str, str]) -> bool:
-    return has(operator, Trait.SATURATES) or attributes.get("act_type") in ("tanh", "sigmoid", "elu", "selu")
 
 
 def is_set(attributes: Mapping[str, str], name: str) -> bool:

@@ -277,9 +277,9 @@ def two_contexts():
 class Gain(nn.HybridBlock):
     """MXNet has no float16 Dense on the CPU."""
 
-    def __init__(self, **kwargs):
+    def __init__(self, width=CLASSES, **kwargs):
         super().__init__(**kwargs)
-        self.weight = self.params.get("weight", shape=(1, CLASSES), init=mx.init.Normal(1))
+        self.weight = self.params.get("weight", shape=(1, width), init=mx.init.Normal(1))
 
     def hybrid_forward(self, F, x, weight):
         return F.tanh(F.broadcast_mul(x, weight))

@@ -90,7 +90,8 @@ def test_bad_input_is_refused():
 
 
 def test_noise_is_measured_or_absent():
-    assert all(np.isnan(each.noise) for each in gradwatch.check(*classifier()).comparisons)
+    for each in gradwatch.check(*classifier()).comparisons:
+        assert np.isnan(each.noise) if each.path == "float64" else 0 <= each.noise < 1e-3
     faults = [each for each in gradwatch.check(*faulty(1.5)).comparisons if each.excess > 1]
     assert faults
     assert all(each.noise < each.relative_error / 100 for each in faults)

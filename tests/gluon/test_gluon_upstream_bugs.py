@@ -1,5 +1,7 @@
 """Wrong gradients in real MXNet releases, found with the default options."""
 
+import re
+
 import mxnet as mx
 import numpy as np
 import pytest
@@ -31,7 +33,7 @@ def test_softmax_output_normalises_otherwise_than_the_loss_it_feeds():
 
     alert = alerts(chain(nn.Conv1D(3, 1, prefix="c_")), loss_fn, samples(1, 2, 8)[0])["c_weight"]
     assert (alert.kind, alert.path, alert.operation) == ("scale", "finite_difference", "SoftmaxOutput")
-    assert "1.1429 times" in alert.message  # 8 / 7
+    assert float(re.search(r"([\d.]+) times", alert.message)[1]) == pytest.approx(8 / 7, rel=1e-4)
 
 
 def test_a_loss_layer_that_ends_the_net_is_no_alert():

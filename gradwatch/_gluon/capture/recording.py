@@ -120,6 +120,11 @@ class Recording:
         return [value for value in self.sources if value.parameter]
 
     @cached_property
+    def nearest_first(self) -> list[str]:
+        """The parameters, from the loss down."""
+        return list(dict.fromkeys(leaf.parameter or "" for leaf in reversed(self.leaves)))
+
+    @cached_property
     def upstream(self) -> dict[Value, frozenset[str]]:
         """For each value that carries a gradient, the parameters that this gradient flows to."""
         upstream = {leaf: frozenset([leaf.parameter or ""]) for leaf in self.leaves}

@@ -17,8 +17,8 @@ from gradwatch._gluon.checks.spike import SpikeCheck
 from gradwatch._gluon.checks.update import UpdateCheck
 from gradwatch._gluon.checks.window import ClippingCheck, LossWeightCheck, StaleGradientCheck
 from gradwatch._gluon.checks.wiring import WiringCheck
+from gradwatch._gluon.localize.audit import Replayed
 from gradwatch._gluon.replay import paths
-from gradwatch._gluon.replay.replayed import Replayed
 
 # Of two findings for one parameter, the earlier row's is the alert. So the most specific path comes first.
 TABLE: dict[type, list[Row[Any]]] = {
@@ -52,7 +52,7 @@ class Checks:
     """The checks of one run."""
 
     def __init__(self) -> None:
-        self._runners = {kind: Runner(rows) for kind, rows in TABLE.items()}
+        self._runners = {kind: Runner(rows, gives_coverage=kind is Replayed) for kind, rows in TABLE.items()}
 
     def take(self, kind: type, request: Request) -> bool:
         """Whether any check would use such a recording, so that it is worth making."""

@@ -2,9 +2,9 @@
 
 from gradwatch._core.checks import Finding, Request, Result, unmeasured
 from gradwatch._gluon.checks.skipping import skipping
+from gradwatch._gluon.localize.audit import Replayed
 from gradwatch._gluon.localize.buffers import dirty_parameters
 from gradwatch._gluon.replay.kernels import TRAINING
-from gradwatch._gluon.replay.replayed import Replayed
 
 PATH = "repeat"
 
@@ -15,7 +15,7 @@ class BufferCheck:
         if recording.is_first:
             with skipping(PATH, result):
                 for step in replay.walk(replay.anchors, lambda call: TRAINING, {}):
-                    dirty, cause = dirty_parameters(replay, step, is_clean=True)
+                    dirty, cause = dirty_parameters(replay, step)
                     if names := [name for name in request.names if name in dirty]:
                         result.findings.append(Finding(unmeasured(names, "diverged", PATH), cause))
         return result

@@ -1,57 +1,62 @@
-"""Is the float64 gradient the slope of the float64 loss? It finds what is wrong in every precision."""
+"""Tests each operator's float64 backward against its float64 forward. It finds what is wrong in every precision."""
 
-from gradwatch._core.checks import Finding, Request, Result
-from gradwatch._core.errors import NotCheckable
-from gradwatch._core.records import Skipped
+from collections.abc import Hashable
+
+from gradwatch._core.checks import Request, Result
 from gradwatch._gluon import operators
+from gradwatch._gluon.capture.recording import Call
+from gradwatch._gluon.checks.kernel import wrong_derivatives
 from gradwatch._gluon.checks.skipping import skipping
-from gradwatch._gluon.localize.search import blame
-from gradwatch._gluon.localize.slopes import explain_slopes
+from gradwatch._gluon.localize.audit import Audit, Replayed, weakest
+from gradwatch._gluon.localize.derivative import Derivative, judge_formula
 from gradwatch._gluon.operators import Trait
-from gradwatch._gluon.replay.engine import Replay
-from gradwatch._gluon.replay.objectives import LossObjective
-from gradwatch._gluon.replay.replayed import Replayed
-from gradwatch._numerics.differences import PATH, differentiate
+from gradwatch._gluon.replay import paths
+from gradwatch._gluon.replay.engine import OperatorBackward
+from gradwatch._gluon.replay.kernels import TRAINING
+from gradwatch._numerics.slopes import PATH
+from gradwatch._numerics.verdict import Unchecked
 
 _NOT_TRAININGS = 'finite differences test the float64 gradient, not training\'s own. Add "float64" to paths=.'
+_WIDTHS = {"num_filter", "num_hidden"}
 
 
 class FiniteDifferenceCheck:
     def run(self, recording: Replayed, request: Request) -> Result:
         result, options = Result(), request.options
-        leaves = {leaf.parameter for leaf in recording.replay.recording.leaves}
-        if names := [name for name in request.names if name in leaves]:
-            if options.named_paths and not (options.wants("float64") or options.wants("cpu")):
-                result.uncovered = dict.fromkeys(names, _NOT_TRAININGS)
-            if recording.is_first:
-                with skipping(PATH, result):
-                    result.add(_differentiate(recording.replay, names))
+        on_cpu = options.wants("cpu") and paths.CPU.applies(recording.replay.recording)
+        if options.named_paths and not (options.wants("float64") or on_cpu):
+            result.verdicts.append(Unchecked(_NOT_TRAININGS, tuple(request.names), quiet=True))
+        if recording.is_first:
+            with skipping(PATH, result, request.names):
+                result.add(judge_formulas(recording.audit, request))
         return result
 
 
-def _differentiate(replay: Replay, names: list[str]) -> Result:
-    for call in replay.recording.calls:
-        if operators.has(call.operator, Trait.LOSS_LAYER) and call.outputs[0] in replay.recording.heads:
-            raise NotCheckable(f"{call.name} never computes the loss that it differentiates. Use gluon.loss.")
-    tested = replay.kernel_tests()  # first, since that settles which of the user's kernels may be given float64
-    objective = LossObjective(replay)
-    outcome = differentiate(objective, names)
-    flat = [v for v in outcome.verdicts if v.kind not in (None, "zero") and objective.is_saturated(v.parameter)]
-    faults = [verdict for verdict in outcome.verdicts if verdict.kind and verdict not in flat]
-    result = blame(faults, explain_slopes(replay, objective, faults))
-    # Behind a kernel that stays in float32, its rounding can swallow a step. There a fault needs a wrong operator.
-    coarse = replay.recording.behind(value for call in tested for value in call.inputs)
-    if result.findings and not result.findings[-1].cause.operation:
-        unexplained = result.findings.pop()
-        flat += [fault for fault in unexplained.faults if fault.parameter in coarse]
-        if rest := [fault for fault in unexplained.faults if fault.parameter not in coarse]:
-            result.findings.append(Finding(rest, unexplained.cause))
-    result.verdicts = [verdict for verdict in outcome.verdicts if verdict not in flat]
-    if flat:
-        reason = "saturation or rounding leaves the loss too flat to show their slope"
-        result.skipped.append(Skipped(reason, PATH, tuple(verdict.parameter for verdict in flat)))
-    if outcome.inconclusive:
-        result.skipped.append(Skipped("the loss is too rough or too flat around these weights for any step size", PATH))
-    if outcome.truncated:
-        result.skipped.append(Skipped("the search stopped at the first wrong parameters; narrow it with params=", PATH))
+def judge_formulas(audit: Audit, request: Request) -> Result:
+    """A call that has passed stands for the others of its kind."""
+    replay, recording = audit.replay, audit.replay.recording
+    result = Result()
+    derivatives: dict[Call, Derivative] = {}
+    right: dict[Hashable, Derivative] = {}
+    for step in replay.walk(replay.anchors, lambda call: TRAINING, {}):
+        call, kind = step.call, _kind(step)
+        if operators.has(call.operator, Trait.LOSS_LAYER) and call.outputs[0] in recording.heads:
+            reason = f"{call.name} never computes the loss that it differentiates. Use gluon.loss."
+            result.verdicts.append(Unchecked(reason, path=PATH))
+        elif call in audit.derivatives:
+            derivatives[call] = audit.derivatives[call]
+        else:
+            derivatives[call] = right.get(kind) or judge_formula(replay.kernels, step)
+            if not any(each.kind or each.blind for each in derivatives[call].verdicts):
+                right[kind] = derivatives[call]
+    result.add(wrong_derivatives(recording, derivatives, request))
+    result.verdicts += weakest(recording, {call: each.verdicts for call, each in derivatives.items()}, request.names)
     return result
+
+
+def _kind(step: OperatorBackward) -> Hashable:
+    """Dense and convolutional layers are costly, and their formulas are the same at any size."""
+    call = step.call
+    attributes = frozenset(item for item in call.attributes.items() if item[0] not in _WIDTHS)
+    shapes = tuple(each.shape for each in step.inputs) if _WIDTHS.isdisjoint(call.attributes) else ()
+    return call.operator, attributes, shapes, tuple(step.gradients), call.site.training, *map(id, call.subgraphs)

@@ -1,26 +1,32 @@
 """Reports each hand-written kernel, and each without float64, whose backward pass is not its forward's derivative."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 from gradwatch._core.checks import Finding, Request, Result
+from gradwatch._gluon.capture.recording import Call, Recording
 from gradwatch._gluon.checks.skipping import skipping
-from gradwatch._gluon.localize.causes import kernel_cause
-from gradwatch._gluon.replay.replayed import Replayed
-from gradwatch._numerics.differences import PATH
-from gradwatch._numerics.verdict import Verdict
+from gradwatch._gluon.localize.audit import Replayed, passed_on
+from gradwatch._gluon.localize.derivative import Derivative
+from gradwatch._numerics.slopes import PATH
+from gradwatch._numerics.verdict import Fault
 
 
 class KernelCheck:
     def run(self, recording: Replayed, request: Request) -> Result:
-        result, replay = Result(), recording.replay
+        result = Result()
         with skipping(PATH, result):
-            for call, test in replay.kernel_tests().items():
-                faults: dict[str, Verdict] = {}
-                for each in test.mismatches:
-                    behind = replay.recording.behind([call.inputs[each.position]])
-                    for name in filter(behind.__contains__, request.names):
-                        faults[name] = Verdict(name, PATH, each.gap, each.noise, each.floor).as_fault(each.noise)
-                if faults:
-                    cause = kernel_cause(call, test)
-                    result.findings.append(Finding(list(faults.values()), cause))
-                    if request.options.strict or not cause.deliberate:
-                        result.verdicts += faults.values()
+            result.add(wrong_derivatives(recording.replay.recording, recording.audit.derivatives, request))
         return result
+
+
+def wrong_derivatives(recording: Recording, derivatives: Mapping[Call, Derivative], request: Request) -> Result:
+    result = Result()
+    for call, derivative in derivatives.items():
+        if cause := derivative.cause:
+            own = [replace(each, persistent=True) for each in derivative.verdicts if isinstance(each, Fault)]
+            faults = passed_on(recording, call, own, request.names)
+            result.findings.append(Finding(faults, cause))
+            if request.options.strict or not cause.deliberate:
+                result.verdicts += faults
+    return result

@@ -1,123 +1,135 @@
-"""Compares training's gradients with those of a replay on one other path."""
+"""Compares training's gradients with those of a replay on one other path, and reports the wrong operators."""
 
 import math
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from functools import partial
 
-import numpy as np
-
-from gradwatch._core.checks import Finding, Request, Result
-from gradwatch._core.records import Notice, Skipped
-from gradwatch._gluon.capture.recording import Call
+from gradwatch._core.checks import Request, Result
+from gradwatch._core.records import Notice, list_names
 from gradwatch._gluon.checks.skipping import skipping
-from gradwatch._gluon.localize.gaps import agrees, explain_gaps
+from gradwatch._gluon.localize.audit import Audit, Replayed, passed_on, weakest
+from gradwatch._gluon.localize.gaps import OWN_FIGURES, agrees, explain_gaps
 from gradwatch._gluon.localize.search import blame
 from gradwatch._gluon.replay import paths
 from gradwatch._gluon.replay.engine import Replay
-from gradwatch._gluon.replay.kernels import Settings
-from gradwatch._gluon.replay.paths import Path, PathTrial
-from gradwatch._gluon.replay.replayed import Replayed
+from gradwatch._gluon.replay.paths import Path
+from gradwatch._numerics import rerolls
 from gradwatch._numerics.gap import Gap, Gradients, norm
-from gradwatch._numerics.tolerances import FLOAT32_UNIT, FLOOR, PRECISION_LOSS_LIMIT
-from gradwatch._numerics.verdict import Explained, Verdict, judge
+from gradwatch._numerics.tolerances import FLOAT32_UNIT, FLOOR, floor
+from gradwatch._numerics.verdict import Compared, Fault, Passed, Unchecked, decide, excused
 
-ZERO_IN_TRUTH = 1e-6  # of the norm of all gradients
-ABSURD = 1e3  # times that norm, and times what saturation explains
+ZERO_IN_TRUTH = 1e-6  # of what training's gradient holds
+TRACE = 100  # roundings of the norm of all gradients: what is left where they cancel
 
 
 class ReferenceCheck:
     def __init__(self, path: Path) -> None:
-        self._path, self._explained = path, Explained()
+        self._path = path
 
     def run(self, recording: Replayed, request: Request) -> Result:
         path, result = self._path, Result()
         if path.applies(recording.replay.recording):
-            with skipping(path.name, result):
-                result.add(self._compare(recording, request))
+            with skipping(path.name, result, request.names if path is paths.COMBINED else ()):
+                result.add(compare(path, recording, request.names))
+                if path is paths.COMBINED:
+                    result.add(_limits(recording.audit, request))
         elif path.name in request.options.named_paths and recording.is_first:
-            result.skipped.append(Skipped(path.otherwise, path.name))
+            result.verdicts.append(Unchecked(path.otherwise, path=path.name))
         return result
 
-    def _compare(self, recording: Replayed, request: Request) -> Result:
-        path, replay = self._path, recording.replay
-        trial = PathTrial(path, replay, recording.observed)
-        verdicts = list(_with_garbage_found(trial, replay, judge(trial, request.names, self._explained)))
-        faults = [verdict for verdict in verdicts if verdict.kind]
-        innocent = [fault for fault in faults if agrees(recording.observed, replay.float64(), fault, replay.unit)]
-        wrong_in_float64: list[Call] = []
 
-        def search() -> Iterator[Finding]:
-            for each in explain_gaps(replay, [fault for fault in faults if fault not in innocent], replay.float64()):
-                if isinstance(each, Call):
-                    wrong_in_float64.append(each)
-                    return
-                yield each
+def compare(path: Path, step: Replayed, names: Collection[str]) -> Result:
+    observed, unit = step.observed, step.replay.unit
+    is_float64 = path.settings_of is paths.COMBINED.settings_of
+    reference = step.audit.gradients if is_float64 else path.gradients(step.replay)
+    gaps = {name: Gap.between(observed[name], reference[name]) for name in names if name in reference}
+    broken = [name for name, gap in gaps.items() if not math.isfinite(gap.reference_norm)]
+    total = math.hypot(*(gap.reference_norm for name, gap in gaps.items() if name not in broken))
+    verdicts = {name: _screened(name, path.name, gap, unit, total) for name, gap in gaps.items() if name not in broken}
+    suspects = [each for each in verdicts.values() if isinstance(each, Fault)]
+    innocent = [each.parameter for each in suspects if agrees(observed, step.audit.gradients, each, unit)]
+    verdicts = {name: each for name, each in verdicts.items() if name not in innocent}
+    verdicts |= _confirmed(step, [each for each in suspects if each.parameter in verdicts], total)
+    if is_float64:
+        verdicts |= _subtle_faults(step, path.name, verdicts)
+    faults = [each for each in verdicts.values() if isinstance(each, Fault)]
+    result = blame(faults, explain_gaps(step.audit, faults) if faults else ())
+    result.verdicts += verdicts.values()
+    if innocent:
+        reason = f"that path is itself wrong for {list_names(innocent)}, and training agrees with float64"
+        result.verdicts.append(Unchecked(reason, path=path.name))
+    if broken:
+        result.verdicts.append(Unchecked("that path gave NaN or Inf where training did not", tuple(broken), path.name))
+    return result
 
-        result = blame([fault for fault in faults if fault not in innocent], search())
-        if fresh := [call for call in wrong_in_float64 if call not in replay.kernels.trusted]:
-            replay.trust(fresh[0])
+
+def _screened(name: str, path: str, gap: Gap, unit: float, total: float) -> Compared:
+    """A gradient that is zero in truth, as that of a bias before BatchNorm, holds only rounding."""
+    verdict = decide(name, path, gap, unit)
+    if gap.reference_norm < ZERO_IN_TRUTH * gap.norm and gap.norm < min(TRACE * unit, FLOOR) * total:
+        return replace(excused(verdict, math.inf), advisory=True)
+    return verdict
+
+
+def _confirmed(step: Replayed, suspects: Collection[Fault], total: float) -> dict[str, Compared]:
+    """Where each operator is right, and the gradient is what they add up to, its error is their rounding."""
+    if not suspects:
+        return {}
+    replay, exact = step.replay, step.audit.gradients
+    wrong = step.audit.faults(exact.keys())
+    others = [each.parameter for each in suspects if each.parameter not in wrong]
+    joined = rerolls.judge(others, "", replay.unit, step.observed, exact, partial(_roll, replay))
+    verdicts: dict[str, Compared] = {}
+    for fault in suspects:
+        name = fault.parameter
+        if isinstance(verdict := joined.get(name), Passed):
+            matters = fault.gap.distance > TRACE * FLOAT32_UNIT * total
+            verdicts[name] = excused(fault, verdict.allowance, precision_loss=matters)
+        else:
+            persistent = rerolls.is_repeated(fault.gap, step.observed, replay.repeat, name)
+            fault = replace(fault, noise=(verdict or wrong[name]).noise, persistent=persistent)
+            verdicts[name] = fault.with_sample(step.observed[name], exact[name])
+    return verdicts
+
+
+def _roll(replay: Replay, number: int) -> tuple[Gradients, Gradients]:
+    rolled = replay.rerolled(number) if number else replay
+    return rolled.repeat, rolled.stepwise
+
+
+def _subtle_faults(step: Replayed, path: str, verdicts: Mapping[str, Compared]) -> dict[str, Fault]:
+    """A few wrong rows, or a wrong forward result, may leave every parameter's gradient under the floor."""
+    replay, found = step.replay, dict[str, Fault]()
+    for wrong, own in step.audit.wrong:
+        faults = passed_on(replay.recording, wrong.call, own, verdicts)
+        if any(verdicts[each.parameter].kind for each in faults):
+            continue
+        for fault in faults:
+            observed = step.observed[fault.parameter]
+            # Alone, an operator can take a branch that it did not take in training.
+            if norm(observed - replay.stepwise[fault.parameter]) <= floor(replay.unit) * norm(observed):
+                found.setdefault(fault.parameter, replace(fault, path=path, detail=OWN_FIGURES))
+    return found
+
+
+def _limits(audit: Audit, request: Request) -> Result:
+    """How sharply the operators between each parameter and the loss were judged."""
+    result, recording, names = Result(), audit.replay.recording, request.names
+    coarse = {
+        call: [each for each in verdicts if each.allowance > floor(each.unit) or each.detail]
+        for call, verdicts in audit.verdicts.items()
+    }
+    result.verdicts += weakest(recording, coarse, names)
+    result.verdicts += weakest(recording, {call: each.verdicts for call, each in audit.derivatives.items()}, names)
+    for call, derivative in audit.derivatives.items():
+        if derivative.cause and request.options.named_paths:
+            reason = f"{call.name} is its own reference on these paths. Use the default paths to test its backward."
+            result.verdicts.append(Unchecked(reason, tuple(sorted(recording.behind(call.inputs))), quiet=True))
+        if call in audit.replay.kernels.trusted:
             text = (
-                f"{fresh[0].name} is wrong in float64 and right in training, by finite differences, "
+                f"{call.name} is wrong in float64 and right in training, by finite differences, "
                 "so the reference uses training's kernel for it."
             )
-            result = self._compare(recording, request)
             result.notices.append(Notice(text))
-            return result
-        result.verdicts = [verdict for verdict in verdicts if verdict not in innocent]
-        broken = [name for name in request.names if not math.isfinite(norm(trial.reference.get(name)))]
-        for names, reason in (
-            (
-                [fault.parameter for fault in innocent],
-                "that path is itself wrong here, and training agrees with float64",
-            ),
-            (broken, "that path gave NaN or Inf where training did not"),
-        ):
-            result.skipped += [Skipped(reason, path.name, tuple(names))] if names else []
-        # The other paths share most of their kernels with training.
-        if path in (paths.COMBINED, paths.CPU):
-            result.covered = {verdict.parameter for verdict in result.verdicts}
-            result.uncovered = _behind_untested_kernels(replay, request) if path is paths.COMBINED else {}
-        return result
-
-
-def _behind_untested_kernels(replay: Replay, request: Request) -> dict[str, str]:
-    """An operator that ran on training's own kernel, or on the user's, counts only through finite differences."""
-    reasons: dict[str, str] = {}
-    for call, test in replay.kernel_tests().items():
-        if not test.conclusive:
-            reason = (
-                f"{call.name} has no independent float64 kernel, and finite differences cannot settle it at these "
-                "values. Test it alone in float32, on inputs without ties."
-            )
-        elif test.mismatches and request.options.named_paths:
-            reason = (
-                f"{call.name} is its own reference on these paths. Use the default paths to test its backward pass."
-            )
-        else:
-            continue
-        reasons |= dict.fromkeys(replay.recording.behind(call.inputs), reason)
-    return reasons
-
-
-def _with_garbage_found(trial: PathTrial, replay: Replay, verdicts: Sequence[Verdict]) -> Iterator[Verdict]:
-    """A kernel that reads uninitialised memory has an error that changes with every re-roll, as rounding does.
-
-    It is a fault all the same if other float32 kernels get the gradient right, or if the error dwarfs a gradient that
-    is itself stable.
-    """
-    total = math.hypot(*map(norm, trial.reference.values()))
-    in_float32 = cache(lambda: replay.reference(lambda call: Settings(np.float32, unfused=True, every_input=True)))
-    rerolled, blurred = cache(lambda: trial.reroll(1)[1]), cache(lambda: trial.blurred() or trial.reference)
-
-    def off(gradients: Gradients, name: str) -> Gap:
-        return Gap.between(gradients[name], trial.reference[name])
-
-    for verdict in verdicts:
-        name, gap = verdict.parameter, verdict.gap
-        is_large = gap.error > PRECISION_LOSS_LIMIT and gap.reference_norm > ZERO_IN_TRUTH * total
-        if is_large and not verdict.kind and trial.unit <= FLOAT32_UNIT:
-            is_absurd = gap.distance > ABSURD * total and gap.distance > ABSURD * off(blurred(), name).distance
-            if (noise := off(rerolled() if is_absurd else in_float32(), name).error) < FLOOR:
-                repeats = Gap.between(trial.observed[name], trial.repeat()[name]).distance <= gap.distance / 2
-                verdict = verdict.as_fault(noise, persistent=repeats)
-        yield verdict
+    return result

@@ -13,16 +13,18 @@ from gradwatch._gluon import arrays
 from gradwatch._gluon.capture.batches import MicroBatch
 from gradwatch._gluon.capture.private import Block
 from gradwatch._gluon.capture.recording import Recording
+from gradwatch._gluon.checks.finite_difference import judge_formulas
+from gradwatch._gluon.checks.reference import compare
 from gradwatch._gluon.checks.skipping import skipping
+from gradwatch._gluon.localize.audit import Audit, Replayed
 from gradwatch._gluon.localize.search import blame
-from gradwatch._gluon.localize.slopes import explain_slopes
 from gradwatch._gluon.replay import paths
 from gradwatch._gluon.replay.engine import Replay
-from gradwatch._gluon.replay.objectives import LossObjective
-from gradwatch._gluon.replay.paths import PathTrial
+from gradwatch._gluon.replay.kernels import FLOAT64
 from gradwatch._gluon.replay.replayed import replay_of
 from gradwatch._gluon.replay.rerun import rerun
-from gradwatch._numerics.verdict import Explained, Verdict, judge
+from gradwatch._numerics.gap import Gap, Gradients, difference, norm
+from gradwatch._numerics.verdict import Compared, Fault, decide
 
 PATH = "reference"
 
@@ -37,9 +39,6 @@ class TwoLosses:
 
 
 class SecondLossCheck:
-    def __init__(self) -> None:
-        self._explained = Explained()
-
     def run(self, recording: TwoLosses, request: Request) -> Result:
         result = Result()
         with skipping(PATH, result):
@@ -49,11 +48,32 @@ class SecondLossCheck:
                     raise NotCheckable("the two losses draw random numbers that cannot be matched. Use nn.Dropout.")
                 if _masks(own) != _masks(second):
                     raise NotCheckable("the two losses get different dropout masks. Call the net alike in both.")
-                trial = PathTrial(replace(paths.COMBINED, name=PATH), replay, other=other)
-                result.verdicts = judge(trial, request.names, self._explained)
-                faults = [verdict for verdict in result.verdicts if verdict.kind]
-                result.add(blame(faults, _explain(replay, other, faults)))
+                result.verdicts += _judge(replay, other, request)
+                faults = [each for each in result.verdicts if isinstance(each, Fault)]
+                result.add(blame(faults, _explain(replay, other, faults, request)))
+                if request.options.named_paths and not request.options.wants("float64"):
+                    step = Replayed(replay, replay.repeat, is_first=True)
+                    result.add(compare(replace(paths.COMBINED, name=PATH), step, request.names))
         return result
+
+
+def _judge(replay: Replay, other: Replay, request: Request) -> Iterator[Compared]:
+    """Both run in float64. Some kernels have none, so the noise is what training's precision does to either."""
+    ours, theirs = (_in_float64(each) for each in (replay, other))
+    for name in request.names:
+        gap = Gap.between(ours.get(name), theirs.get(name))
+        if not (name in ours or name in theirs) or not math.isfinite(gap.distance):
+            continue
+        verdict = decide(name, PATH, gap, replay.unit)
+        if verdict.kind:
+            noise = norm(difference(replay.stepwise.get(name), ours.get(name)))
+            noise += norm(difference(other.stepwise.get(name), theirs.get(name)))
+            verdict = decide(name, PATH, gap, replay.unit, noise)
+        yield verdict.with_sample(ours.get(name), theirs.get(name)) if isinstance(verdict, Fault) else verdict
+
+
+def _in_float64(replay: Replay) -> Gradients:
+    return replay.gradients(replay.unanchored(FLOAT64), lambda call: FLOAT64)
 
 
 def _record(net: Block, micro_batch: MicroBatch) -> Recording:
@@ -77,12 +97,14 @@ def _masks(recording: Recording) -> list[bytes]:
     return [(arrays.flat(mask) != 0).tobytes() for mask in masks]
 
 
-def _explain(replay: Replay, other: Replay, faults: Sequence[Verdict]) -> Iterator[Finding]:
+def _explain(replay: Replay, other: Replay, faults: Sequence[Fault], request: Request) -> Iterator[Finding]:
     totals = [sum(arrays.flat(each.anchors[head]).sum() for head in each.recording.heads) for each in (replay, other)]
     if math.isclose(*totals, rel_tol=1e-3):
         for each, remark in (replay, ()), (other, ("that operator is in the reference, not in training's loss",)):
-            for finding in explain_slopes(each, LossObjective(each), faults):
-                if (cause := finding.cause).operation:  # the user asked for this comparison, so it is an alert
-                    yield Finding(finding.faults, replace(cause, details=(*cause.details, *remark), deliberate=False))
+            for finding in judge_formulas(Audit(each), request).findings:
+                behind = {fault.parameter for fault in finding.faults}
+                # The user asked for this comparison, so it is an alert.
+                cause = replace(finding.cause, details=(*finding.cause.details, *remark), deliberate=False)
+                yield Finding([fault for fault in reversed(faults) if fault.parameter in behind], cause)
     detail = f"the loss sums to {totals[0]:.6g}, and the reference to {totals[1]:.6g}"
     yield Finding(list(faults)[::-1], Cause(details=(detail,)))

@@ -13,10 +13,12 @@ from gradwatch._gluon.capture.norms import Norms
 from gradwatch._gluon.replay import isolation
 from gradwatch._gluon.replay.rerun import rerun
 from gradwatch._numerics.gap import Gap, norm
-from gradwatch._numerics.tolerances import FLOOR, MOST_ROLLS, STEADY
-from gradwatch._numerics.verdict import Verdict
+from gradwatch._numerics.tolerances import FLOOR
+from gradwatch._numerics.verdict import Fault
 
 PATH = "repeat"
+MOST_MASKS = 12
+ALIKE = 3  # a spike has come again if it is at most so many times larger than its repeat
 
 
 class SpikeCheck:
@@ -44,19 +46,17 @@ def _transient(norms: Norms) -> list[Finding]:
         for (name, parameter), present in zip(norms.parameters.items(), norms.present, strict=True)
         if present
     }
-    for seed in range(MOST_ROLLS):  # other dropout masks may hide the feature that carries the spike
+    for seed in range(MOST_MASKS):  # other dropout masks may hide the feature that carries the spike
         with foreign("the step"):
             again = rerun(norms.net, norms.batches.kept, seed)
         gaps = {name: Gap.between(live[name], again.gradients[name]) for name in live if name in again.gradients}
-        if math.hypot(*(gap.norm for gap in gaps.values())) <= STEADY * math.hypot(
-            *map(norm, again.gradients.values())
-        ):
+        if math.hypot(*(gap.norm for gap in gaps.values())) <= ALIKE * math.hypot(*map(norm, again.gradients.values())):
             return []
         if again.is_random:
             raise NotCheckable("the step draws random numbers, which may be its cause. Draw them in the data loader.")
         calls = [call for ended in again.passes for call in ended.recording.calls]
         if not any(call.label == "Dropout" or call.lost_dropout or call.seeded for call in calls):
             break
-    wrong = [name for name, gap in gaps.items() if gap.scale > STEADY]
-    faults = [Verdict(name, PATH, gaps[name], math.nan, FLOOR, gaps[name].kind, persistent=False) for name in wrong]
+    wrong = [name for name, gap in gaps.items() if gap.scale > ALIKE]
+    faults = [Fault(name, PATH, gaps[name], allowance=FLOOR, kind=gaps[name].kind, persistent=False) for name in wrong]
     return [Finding(faults, Cause())]

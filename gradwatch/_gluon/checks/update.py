@@ -15,15 +15,15 @@ from gradwatch._core.causes import Cause
 from gradwatch._core.checks import Finding, Request, Result
 from gradwatch._core.errors import NotCheckable, foreign
 from gradwatch._core.random_streams import RandomStreams
-from gradwatch._core.records import Skipped
 from gradwatch._gluon import arrays
 from gradwatch._gluon.capture.private import Array
 from gradwatch._gluon.capture.updates import Sample, Update, copy_optimizer, map_state
 from gradwatch._gluon.checks.skipping import skipping
 from gradwatch._numerics.gap import Vector, norm
-from gradwatch._numerics.tolerances import FLOAT32_UNIT, MOST_ROLLS, PRECISION_LOSS_LIMIT, jitter
+from gradwatch._numerics.rerolls import MOST_ROLLS
+from gradwatch._numerics.tolerances import FLOAT32_UNIT, PRECISION_LOSS_LIMIT, jitter
 from gradwatch._numerics.update import PATH, judge_update
-from gradwatch._numerics.verdict import Verdict
+from gradwatch._numerics.verdict import Compared, Fault, Unchecked, excused
 
 LOST_SHARE = 0.9  # of the values that should have moved
 FEW_VALUES = 32  # the spread of fewer is a poor estimate, so it is widened
@@ -35,7 +35,7 @@ class UpdateCheck:
         """The learning rate at which a parameter's last sampled update was lost."""
 
     def run(self, recording: Update, request: Request) -> Result:
-        result = Result(skipped=[Skipped(recording.refusal, PATH)] if recording.refusal else [])
+        result = Result([Unchecked(recording.refusal, path=PATH)] if recording.refusal else [])
         moved = weights = 0.0
         lost = []
         with RandomStreams().following():
@@ -82,8 +82,9 @@ class _Comparison:
         if not verdicts:
             return Result()
         index, verdict = next((each for each in verdicts if each[1].kind), verdicts[0])
-        findings = [Finding([verdict], _cause(sample.optimizer, in_state=index > 0))] if verdict.kind else []
-        return Result([verdict], findings)
+        if isinstance(verdict, Fault):
+            return Result([verdict], [Finding([verdict], _cause(sample.optimizer, in_state=index > 0))])
+        return Result([verdict])
 
     def is_lost(self) -> bool:
         if self._dtypes[0] != np.float16:
@@ -91,7 +92,7 @@ class _Comparison:
         due = self._movement(0)[0] != 0
         return bool(due.any() and (self._after[0] == self._before[0])[due].mean() > LOST_SHARE)
 
-    def _judge(self, index: int) -> Verdict | None:
+    def _judge(self, index: int) -> Compared | None:
         before, dtype = self._before[index], self._dtypes[index]
         expected, unit = before + self._movement(0)[index], max(float(np.finfo(dtype).eps) / 2, FLOAT32_UNIT)
         if not np.isfinite(expected.astype(dtype)).all():
@@ -101,7 +102,7 @@ class _Comparison:
         spread = partial(self._spread, index, unit)
         verdict = judge_update(self._sample.name, before, self._after[index], expected, unit, spread)
         if verdict.kind and dtype == np.float16 and verdict.gap.error <= PRECISION_LOSS_LIMIT:
-            return replace(verdict, kind=None, persistent=None).as_rounding(precision_loss=True)
+            return excused(verdict, PRECISION_LOSS_LIMIT, precision_loss=True)
         return verdict
 
     def _spread(self, index: int, unit: float) -> float:

@@ -12,15 +12,15 @@ from gradwatch._gluon.localize.causes import cause_in
 from gradwatch._gluon.replay.engine import OperatorBackward, Replay
 from gradwatch._gluon.replay.kernels import TRAINING, Settings
 from gradwatch._numerics.gap import Gap, Vector
-from gradwatch._numerics.tolerances import CERTAIN, FLOOR
+from gradwatch._numerics.tolerances import FLOOR, MARGIN
 
 DIRTY = Settings(fill=1000.0)  # finite, since `buffer *= 0` may be meant to clear one, and within float16's range
 
 
-def dirty_parameters(replay: Replay, step: OperatorBackward, is_clean: bool = False) -> tuple[frozenset[str], Cause]:
+def dirty_parameters(replay: Replay, step: OperatorBackward) -> tuple[frozenset[str], Cause]:
     """The parameters whose gradient changes when the kernel is given dirty buffers in place of zeroed ones.
 
-    `is_clean` says that `step` was itself computed with training's settings.
+    `step` was itself computed with training's settings.
     """
     call, wanted = step.call, list(step.gradients)
 
@@ -33,14 +33,12 @@ def dirty_parameters(replay: Replay, step: OperatorBackward, is_clean: bool = Fa
     def results(settings: Settings) -> dict[int | None, Vector]:
         return vectors(*replay.kernels.backward(call, step.inputs, step.incoming, wanted, settings))
 
-    dirty, clean = results(DIRTY), vectors(step.outputs, step.gradients) if is_clean else results(TRAINING)
+    dirty, clean = results(DIRTY), vectors(step.outputs, step.gradients)
     gaps = {key: Gap.between(dirty[key], values) for key, values in clean.items()}
     changed = [key for key, gap in gaps.items() if gap.error > FLOOR and gap.distance > FLOOR * DIRTY.fill]
     if changed:  # a kernel that differs from run to run is another matter
         again = results(TRAINING)
-        changed = [
-            key for key in changed if gaps[key].distance > CERTAIN * Gap.between(again[key], clean[key]).distance
-        ]
+        changed = [key for key in changed if gaps[key].distance > MARGIN * Gap.between(again[key], clean[key]).distance]
     advice = "so the result depends on what that memory held before"
     if None in changed:
         cause = cause_in(call, f"its forward pass adds into an output or leaves part of it unwritten, {advice}")

@@ -8,19 +8,20 @@ from itertools import islice
 from gradwatch._core.causes import Cause
 from gradwatch._core.checks import Finding
 from gradwatch._core.errors import attempt
-from gradwatch._gluon import arrays, operators
-from gradwatch._gluon.capture.recording import Call
+from gradwatch._gluon import operators
+from gradwatch._gluon.localize.audit import Audit, passed_on
 from gradwatch._gluon.localize.buffers import dirty_parameters
 from gradwatch._gluon.localize.causes import cause_in
+from gradwatch._gluon.localize.operator import NARROW_SUM, OUTPUT, judge_operator
 from gradwatch._gluon.operators import Trait
 from gradwatch._gluon.replay import paths
 from gradwatch._gluon.replay.engine import OperatorBackward, Replay
-from gradwatch._gluon.replay.kernels import FLOAT64, TRAINING, Settings
-from gradwatch._gluon.replay.objectives import wrong_inputs
+from gradwatch._gluon.replay.kernels import TRAINING, Settings
 from gradwatch._numerics.gap import Gap, Gradients
-from gradwatch._numerics.tolerances import floor
-from gradwatch._numerics.verdict import Verdict
+from gradwatch._numerics.tolerances import floor, precision_name
+from gradwatch._numerics.verdict import Fault
 
+OWN_FIGURES = "the figures are those of this operator's result"
 _EVERY_INPUT = "when every input of this operator takes a gradient, into an empty buffer, it is right"
 _BRIDGE = (
     "its backward method is right, but MXNet stops delivering the results at the first input that takes no "
@@ -32,41 +33,34 @@ _MIXED_MODES = (
 )
 
 
-def agrees(gradients: Gradients, truth: Gradients, fault: Verdict, unit: float) -> bool:
+def agrees(gradients: Gradients, truth: Gradients, fault: Fault, unit: float) -> bool:
     """Whether `gradients` are free of this fault."""
     gap = Gap.between(gradients.get(fault.parameter), truth.get(fault.parameter))
     return gap.error < floor(unit) / 2 or gap.error < min(fault.gap.error, 1.0) / 10
 
 
-def faults_behind(replay: Replay, call: Call, positions: Sequence[int], faults: Sequence[Verdict]) -> list[Verdict]:
-    """The faults behind these inputs of a call, the nearest first."""
-    names = replay.recording.behind(call.inputs[position] for position in positions)
-    order = {leaf.parameter: index for index, leaf in enumerate(replay.recording.leaves)}
-    return sorted((fault for fault in faults if fault.parameter in names), key=lambda fault: -order[fault.parameter])
-
-
-def explain_gaps(replay: Replay, faults: Sequence[Verdict], truth: Gradients) -> Iterator[Finding | Call]:
-    """A call among the findings is one that is right in training and wrong in float64, by finite differences."""
-    remaining = list(faults)
-    for step in replay.walk(replay.anchors, lambda call: FLOAT64, {}):
+def explain_gaps(audit: Audit, faults: Sequence[Fault]) -> Iterator[Finding]:
+    """By a wrong operator, then by one that reads its buffers, and last by how they are joined."""
+    replay, recording = audit.replay, audit.replay.recording
+    by_name = {fault.parameter: fault for fault in faults}
+    remaining = {name: by_name[name] for name in recording.nearest_first if name in by_name}
+    for step, own in audit.wrong:
+        behind = {each.parameter for each in passed_on(recording, step.call, own, remaining)}
+        if explained := [remaining.pop(name) for name in list(remaining) if name in behind]:
+            is_subtle = explained[0].detail == OWN_FIGURES
+            details = [OWN_FIGURES] if is_subtle else _graph_cures(replay, explained, audit.gradients)
+            yield Finding(explained, _operator_cause(replay, step, own, *details))
+    for step in replay.walk(replay.anchors, lambda call: TRAINING, {}):
         if not remaining:
             return
-        behind = partial(faults_behind, replay, step.call, faults=remaining)
-        if not behind(list(step.gradients)):
-            continue
-        if explained := behind(_wrong_in(replay, step, TRAINING, remaining)):
-            cause = _operator_cause(replay, step, explained, truth)
-        else:
-            dirty, cause = dirty_parameters(replay, step)
-            explained = [fault for fault in behind(list(step.gradients)) if fault.parameter in dirty]
-        if explained:
-            remaining = [fault for fault in remaining if fault not in explained]
-            yield Finding(explained, cause) if cause else step.call
-    if remaining:
-        yield Finding(remaining[::-1], _graph_cause(replay, remaining, truth))
+        dirty, cause = dirty_parameters(replay, step)
+        if explained := [remaining.pop(name) for name in list(remaining) if name in dirty]:
+            yield Finding(explained, cause)
+    if rest := list(remaining.values()):
+        yield Finding(rest, _graph_cause(replay, rest[::-1], audit.gradients))
 
 
-def _graph_cause(replay: Replay, faults: Sequence[Verdict], truth: Gradients) -> Cause:
+def _graph_cause(replay: Replay, faults: Sequence[Fault], truth: Gradients) -> Cause:
     """Every operator is right alone, so the fault is in how they are joined."""
     cures, name = tuple(_graph_cures(replay, faults, truth)), faults[-1].parameter
     readers = [call for call in replay.recording.calls if any(value.parameter == name for value in call.inputs)]
@@ -81,42 +75,36 @@ def _graph_cause(replay: Replay, faults: Sequence[Verdict], truth: Gradients) ->
     return replace(cause, operation=None)
 
 
-def _wrong_in(replay: Replay, step: OperatorBackward, settings: Settings, faults: Sequence[Verdict]) -> list[int]:
-    """The inputs whose gradient, with these settings, is off by enough to matter to the faults."""
-    _, gradients = replay.kernels.backward(step.call, step.inputs, step.incoming, list(step.gradients), settings)
-    if settings == TRAINING and replay.strays(step):
-        return list(step.gradients)
-    least = max(floor(replay.unit) / 2, min(min(fault.gap.error, 1.0) for fault in faults) / 10)
-    gaps = {at: Gap.between(arrays.flat(array), arrays.flat(step.gradients[at])) for at, array in gradients.items()}
-    return [position for position, gap in gaps.items() if not gap.error <= least]
-
-
-def _operator_cause(replay: Replay, step: OperatorBackward, faults: list[Verdict], truth: Gradients) -> Cause | None:
-    """None if it is the reference that is wrong."""
-    call = step.call
-    if replay.strays(step):
-        return cause_in(call, "its forward pass already differs from float64")
-    if wrong_inputs(replay.kernels, step) and wrong_inputs(replay.kernels, step, TRAINING) == []:
-        return None
+def _operator_cause(replay: Replay, step: OperatorBackward, faults: Sequence[Fault], *details: str) -> Cause:
+    """`faults` are the operator's own, its outputs first."""
+    call, fault = step.call, faults[0]
+    is_forward = fault.parameter.startswith(OUTPUT)
+    result = "its forward pass" if is_forward else f"the gradient of its input {fault.parameter} (counting from 0)"
+    if fault.detail == NARROW_SUM:
+        return cause_in(call, f"{result} has {NARROW_SUM}: the error goes when fewer terms are summed", *details)
+    finding = f"{result} is wrong in {precision_name(fault.unit)}" + (f", in {fault.detail}" if fault.detail else "")
+    if is_forward:
+        return cause_in(call, finding, *details)
     if operators.has(call.operator, Trait.DEPENDS_ON_MODE) and call.site.training != replay.recording.train_mode:
         return cause_in(call, _MIXED_MODES)
-    cure = islice(_operator_cures(replay, step, faults), 1)
-    return cause_in(call, *cure, *_graph_cures(replay, faults, truth))
+    return cause_in(call, finding, *islice(_operator_cures(replay, step), 1), *details)
 
 
-def _operator_cures(replay: Replay, step: OperatorBackward, faults: Sequence[Verdict]) -> Iterator[str]:
+def _operator_cures(replay: Replay, step: OperatorBackward) -> Iterator[str]:
     """The changes to this operator alone that put it right, the smallest first."""
     call, alone = step.call, replace(replay.recording, calls=[step.call])
     changes = [(path.settings_of(call), path.cure) for path in paths.PATHS if path.settings_of and path.applies(alone)]
     changes.insert(-1, (Settings(every_input=True), _EVERY_INPUT if call.function is None else _BRIDGE))
-    return (cure for settings, cure in changes if not _wrong_in(replay, step, settings, faults))
+    for settings, cure in changes:
+        if not any(each.kind for each in judge_operator(replay.kernels, step, settings)):
+            yield cure
 
 
-def _graph_cures(replay: Replay, faults: Sequence[Verdict], truth: Gradients) -> Iterator[str]:
+def _graph_cures(replay: Replay, faults: Sequence[Fault], truth: Gradients) -> Iterator[str]:
     def cures(gradients: Gradients | None) -> bool:
         return gradients is not None and all(agrees(gradients, truth, fault, replay.unit) for fault in faults)
 
-    if any(fault.persistent is False for fault in faults) and cures(replay.whole()[0]):
+    if any(fault.persistent is False for fault in faults) and cures(replay.repeat):
         return  # any second run puts it right
     for path in paths.PATHS:
         # Not every operator can give every input a gradient, so a path may refuse.

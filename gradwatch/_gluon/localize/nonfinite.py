@@ -1,20 +1,18 @@
 """Where a NaN or Inf gradient comes from."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from gradwatch._core.causes import Cause
-from gradwatch._core.checks import Finding
+from gradwatch._core.checks import unmeasured
 from gradwatch._gluon import arrays
 from gradwatch._gluon.capture.recording import BackwardPass
+from gradwatch._gluon.localize.audit import Audit
 from gradwatch._gluon.localize.causes import cause_in
 from gradwatch._gluon.localize.gaps import explain_gaps
 from gradwatch._gluon.replay.engine import Replay
 from gradwatch._gluon.replay.kernels import TRAINING
 from gradwatch._gluon.replay.replayed import replay_of
-from gradwatch._numerics.gap import Gap
-from gradwatch._numerics.verdict import Verdict
 
 
 def explain_nonfinite(ended: BackwardPass) -> Cause:
@@ -50,9 +48,9 @@ def _origin(replay: Replay) -> Cause | None:
 
 def _stray(replay: Replay, names: Sequence[str]) -> Cause:
     """For a NaN that a replay does not give. A kernel that reads uninitialised memory is then wrong in other values."""
-    faults = [Verdict(name, "", Gap(math.inf, 1.0, math.inf), math.nan, 0.0, "nonfinite", False) for name in names]
-    first = next(explain_gaps(replay, faults, {}))
+    faults = [replace(each, persistent=False) for each in unmeasured(names)]
+    first = next(explain_gaps(Audit(replay), faults), None)
     remark = "a repeat is finite: suspect uninitialised memory or the hardware"
-    if isinstance(first, Finding) and first.cause.operation:
+    if first and first.cause.operation:
         return replace(first.cause, details=(*first.cause.details, remark))
     return Cause(details=(remark,))

@@ -6,10 +6,10 @@ from gradwatch._core.causes import Cause
 from gradwatch._core.checks import Finding, Result
 from gradwatch._core.errors import contained
 from gradwatch._gluon import arrays
-from gradwatch._numerics.verdict import Verdict
+from gradwatch._numerics.verdict import Fault
 
 
-def blame(faults: Sequence[Verdict], search: Iterable[Finding]) -> Result:
+def blame(faults: Sequence[Fault], search: Iterable[Finding]) -> Result:
     """`search` is lazy. The faults that it leaves get a cause that is all unknown."""
     result = Result()
     if faults:

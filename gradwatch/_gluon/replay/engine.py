@@ -1,7 +1,7 @@
 """Runs a recording again: whole, as training did, or one operator at a time, as a reference."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 
@@ -14,15 +14,10 @@ from gradwatch._gluon.capture import graphs
 from gradwatch._gluon.capture.private import Array
 from gradwatch._gluon.capture.recording import Call, Recording, Value, by_name
 from gradwatch._gluon.replay import kernels
-from gradwatch._gluon.replay.blur import operator_error, saturation_error
-from gradwatch._gluon.replay.kernel_slopes import Intent, KernelTest, compare_with_slopes
-from gradwatch._gluon.replay.kernels import FLOAT64, TRAINING, Kernels, Settings
+from gradwatch._gluon.replay.kernels import TRAINING, Kernels, Settings
 from gradwatch._gluon.replay.user_code import UserKernels
 from gradwatch._numerics.gap import Gap, Gradients
 from gradwatch._numerics.tolerances import jitter
-
-# Wider than `tolerances.forward_floor`: a fused recurrent layer is one operator, and its rounding piles up.
-WRONG_FORWARD = 0.02
 
 Values = dict[Value, Array]
 SettingsOf = Callable[[Call], Settings]
@@ -46,9 +41,7 @@ class Replay:
         """`origin` is a replay of the same calls, whose knowledge of their kernels carries over."""
         self.recording = recording
         self.kernels: Kernels = origin.kernels if origin else Kernels(recording.train_mode)
-        self._tests: dict[Call, KernelTest] = origin._tests if origin else {}
         self._start = start or {}
-        self._float64: Gradients | None = None
 
     def require_memory(self) -> None:
         stored = sum(arrays.count(value.data) for value in self.recording.sources)
@@ -90,45 +83,24 @@ class Replay:
     def unit(self) -> float:
         return arrays.rounding_unit(self.anchors.values())
 
-    def float64(self) -> Gradients:
-        """The reference with every setting changed at once."""
-        if self._float64 is None:
-            self._float64 = self.reference(lambda call: FLOAT64)
-        return self._float64
+    @cached_property
+    def repeat(self) -> Gradients:
+        return self.whole()[0]
 
-    def trust(self, call: Call) -> None:
-        """For a call that is right with training's settings, and wrong in float64."""
-        self.kernels.trusted.add(call)
-        self._float64 = None
-
-    def kernel_tests(self) -> Mapping[Call, KernelTest]:
-        """For each call that float64 cannot vouch for: the user's own, and those that have no float64."""
-        self.float64()
-        return self._tests
+    @cached_property
+    def stepwise(self) -> Gradients:
+        """What training's own kernels add up to, when each is run alone."""
+        return self.reference(lambda call: TRAINING)
 
     def rerolled(self, roll: int) -> "Replay":
-        start = dict(self._start)
+        """With each weight moved by up to one rounding. Rolls come in opposite pairs, so that one crosses any tie."""
+        size = (-1) ** roll * jitter(self.unit)
+        start = {}
         for leaf in self.recording.leaves:
-            weights = self.anchors[leaf]
-            if weights.stype == "default":
-                factors = 1 + jitter(self.unit) * arrays.generator(leaf.parameter or "", roll).uniform(
-                    -1, 1, weights.size
-                )
-                start[leaf] = arrays.shaped_like(arrays.flat(weights) * factors, weights)
+            if leaf.data.stype == "default":
+                draws = arrays.generator(leaf.parameter or "", (roll + 1) // 2).uniform(-1, 1, leaf.data.size)
+                start[leaf] = arrays.shaped_like(arrays.flat(leaf.data) * (1 + size * draws), leaf.data)
         return Replay(self.recording, start, self)
-
-    def widened(self) -> "Replay":
-        """The same recording with float32 in place of float16."""
-        recording = self.recording
-        stored = {value: array for value, array in self.anchors.items() if value.data is not None}
-        start = {value: arrays.cast(array, np.float32) for value, array in stored.items() if array.dtype == np.float16}
-        calls = [
-            replace(call, attributes={**call.attributes, "dtype": "float32"})
-            if call.attributes.get("dtype") == "float16"
-            else call
-            for call in recording.calls
-        ]
-        return Replay(replace(recording, calls=calls), {**stored, **start})
 
     def whole(self, hybridized: bool = True, plain_requests: bool = False) -> tuple[Gradients, list[Array]]:
         """The gradient buffers and losses that MXNet's autograd gives. `plain_requests` is "write" for every input."""
@@ -188,37 +160,24 @@ class Replay:
 
     def reference(self, settings_of: SettingsOf) -> Gradients:
         """What the gradient buffers should hold, with each operator run with its own settings."""
-        sums: Values = {}
-        strays = {step.call for step in self.walk(self.anchors, settings_of, sums) if self.strays(step)}
-        if strays:
-            return self.totals(self.gradients(self.unanchored(settings_of, strays=strays), settings_of))
-        return self.totals(by_name({leaf: sums.get(leaf) for leaf in self.recording.leaves}))
-
-    def strays(self, step: OperatorBackward) -> bool:
-        """Whether the operator's forward pass, in training, is further off than rounding explains."""
-        pairs = zip(step.call.outputs, step.outputs, strict=False)
-        return any(_is_off(self.anchors[value], output) for value, output in pairs)
+        return self.totals(self.gradients(self.anchors, settings_of))
 
     def gradients(self, values: Values, settings_of: SettingsOf) -> Gradients:
         sums: Values = {}
         for _ in self.walk(values, settings_of, sums):
             pass
+        return self.by_name(sums)
+
+    def by_name(self, sums: Values) -> Gradients:
         return by_name({leaf: sums.get(leaf) for leaf in self.recording.leaves})
 
-    def unanchored(
-        self,
-        settings_of: SettingsOf,
-        moved: Values | None = None,
-        strays: Collection[Call] = (),
-        base: Values | None = None,
-    ) -> Values:
-        """The anchors, or `base`, with everything after the `moved` weights and the `strays` computed anew."""
-        values, changed = {**(base or self.anchors), **(moved or {})}, set(moved or ())
+    def unanchored(self, settings: Settings) -> Values:
+        """Every value that carries a gradient, from a forward pass with these settings."""
+        values = dict(self.anchors)
         for call in self.recording.calls:
-            if not call.held and (call in strays or changed.intersection(call.inputs)):
-                outputs = self.kernels.forward(call, [values[value] for value in call.inputs], settings_of(call))
+            if call.outputs[0] in self.recording.upstream:
+                outputs = self.kernels.forward(call, [values[value] for value in call.inputs], settings)
                 values.update(zip(call.outputs, outputs, strict=False))
-                changed.update(call.outputs)
         return values
 
     def walk(self, values: Values, settings_of: SettingsOf, sums: Values) -> Iterator[OperatorBackward]:
@@ -230,35 +189,19 @@ class Replay:
 
         for head, seed in self.seeds(values):
             add(head, seed)
-        for number, call in enumerate(reversed(self.recording.calls)):
+        for call in reversed(self.recording.calls):
             incoming = {position: sums.pop(value) for position, value in enumerate(call.outputs) if value in sums}
             if incoming and (wanted := self.wanted(call)) and not call.held:
-                inputs, settings = [values[value] for value in call.inputs], settings_of(call)
-                if call.is_users and not settings.is_trainings:
-                    self._test(call, incoming, wanted)
-                outputs, gradients = self.kernels.backward(call, inputs, incoming, wanted, settings)
-                if call in self.kernels.without_float64:
-                    self._test(call, incoming, wanted)
-                yield OperatorBackward(call, inputs, outputs, incoming, gradients)
-                for position, gradient in gradients.items():
+                inputs = [values[value] for value in call.inputs]
+                outputs, gradients = self.kernels.backward(call, inputs, incoming, wanted, settings_of(call))
+                step = OperatorBackward(call, inputs, outputs, incoming, gradients)
+                yield step
+                for position, gradient in step.gradients.items():
                     add(call.inputs[position], gradient)
-                    if settings.blur:
-                        add(call.inputs[position], operator_error(gradient, number))
-                if settings.blur and 0 in gradients and operators.saturates(call.operator, call.attributes):
-                    add(call.inputs[0], saturation_error(call, inputs[0], outputs[0], incoming[0], settings.blur))
 
     def wanted(self, call: Call) -> list[int]:
         """The positions of the inputs whose gradient reaches a parameter."""
         return [position for position, value in enumerate(call.inputs) if value in self.recording.upstream]
-
-    def _test(self, call: Call, incoming: Mapping[int, Array], wanted: Collection[int]) -> None:
-        if call not in self._tests and call not in self.kernels.trusted:
-            inputs = [self.anchors[value] for value in call.inputs]
-            ends_net = not set(call.outputs).isdisjoint(self.recording.heads)
-            test = self._tests[call] = compare_with_slopes(self.kernels, call, inputs, incoming, wanted, ends_net)
-            # float64 tells a kernel that is wrong in one precision from one that is altered in all.
-            if test.mismatches and test.intent in (None, Intent.PASSES_ON):
-                self.kernels.suspected.add(call)
 
     def totals(self, contributions: Gradients) -> Gradients:
         """Adds what accumulating buffers held before."""
@@ -271,13 +214,3 @@ def agree(one: Array, other: Array) -> bool:
     """Whether two runs with the same settings gave the same array."""
     tolerance = 1e-2 if one.dtype == np.float16 else 1e-4
     return one.shape == other.shape and not Gap.between(arrays.flat(one), arrays.flat(other)).error > tolerance
-
-
-def _is_off(anchor: Array, output: Array) -> bool:
-    """Never where either is not finite."""
-    if not arrays.is_float(anchor) or anchor.shape != output.shape or not arrays.count(output):
-        return False
-    output = arrays.cast(output, np.float64)
-    gap = arrays.apply("elemwise_sub", kernels.conform(anchor, output), output)
-    distance, size = (float(arrays.squared_norm(array).asnumpy().sum()) ** 0.5 for array in (gap, output))
-    return bool(size) and distance > WRONG_FORWARD * size

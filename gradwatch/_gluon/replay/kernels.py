@@ -34,7 +34,6 @@ class Settings:
     on_cpu: bool = False
     every_input: bool = False
     """Asks for the gradient of every input: some kernels go wrong only when one is left out."""
-    blur: float = 0.0
     fill: float = 0.0
     """What the buffers hold that the kernel is to overwrite."""
 
@@ -57,7 +56,7 @@ def run(call: Call, inputs: Sequence[Array], settings: Settings, users: UserKern
         if call.operator == "Custom":
             return private.invoke(call.operator, inputs, call.attributes, _filled_outputs(call, inputs, settings.fill))
         if call.operator == "RNN" and settings.unfused:
-            return UnfusedRNN(call.attributes, settings.blur)(inputs)
+            return UnfusedRNN(call.attributes)(inputs)
         if call.operator == "_copyto":
             target = mx.Context(call.attributes["device"], int(call.attributes["id"]))
             source = inputs[0]
@@ -180,7 +179,8 @@ class Kernels:
                 adds = settings.is_trainings and value.grad_req == "add"
                 buffer = mx.nd.zeros(array.shape, array.context, array.dtype, stype)
                 gradients[position] = buffer if adds else _filled(buffer, settings.fill)
-                accumulating += [position] * adds
+                if adds:
+                    accumulating.append(position)
                 mx.autograd.mark_variables(array, gradients[position], "add" if adds else "write")
         if not gradients:
             return run(call, inputs, settings, users), {}

@@ -1,8 +1,7 @@
-"""The paths on which a recording's gradients are computed again, and one comparison with them."""
+"""The paths on which a recording's gradients are computed again."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
@@ -26,13 +25,10 @@ class Path:
     """Set for a path that changes operators. The others change how the graph is run, through `whole`."""
     whole: Callable[[Replay], Gradients] | None = None
 
-    def gradients(self, replay: Replay, blur: float = 0.0) -> Gradients:
+    def gradients(self, replay: Replay) -> Gradients:
         if self.whole:
             return self.whole(replay)
-        if self is COMBINED and not blur:
-            return replay.float64()
-        settings_of = self.settings_of or (lambda call: TRAINING)
-        return replay.reference(lambda call: replace(settings_of(call), blur=blur))
+        return replay.reference(self.settings_of or (lambda call: TRAINING))
 
 
 def _has_vendor_kernel(call: Call) -> bool:
@@ -81,43 +77,3 @@ COMBINED = Path(
 
 PATHS = EAGER, UNFUSED, ACCUMULATION, NATIVE, CPU, COMBINED
 """The most specific first, since an alert names the first that disagrees."""
-
-
-class PathTrial:
-    """A `verdict.Trial`. Without `observed`, a repeat stands in for the live gradient."""
-
-    def __init__(
-        self, path: Path, replay: Replay, observed: Gradients | None = None, other: Replay | None = None
-    ) -> None:
-        """`other` is the recording that gives the reference, where that is not the observed one."""
-        self.path, self._path, self._replay, self._other = path.name, path, replay, other or replay
-        self.observed = self.repeat() if observed is None else observed
-
-    @property
-    def unit(self) -> float:
-        return self._replay.unit
-
-    @cached_property
-    def reference(self) -> Gradients:
-        return self._path.gradients(self._other)
-
-    @cached_property
-    def _repeat(self) -> Gradients:
-        return self._replay.whole()[0]
-
-    def repeat(self) -> Gradients:
-        return self._repeat
-
-    def reroll(self, roll: int) -> tuple[Gradients, Gradients]:
-        trial = self._derived(lambda replay: replay.rerolled(roll))
-        return trial.observed, trial.reference
-
-    def widened(self) -> "PathTrial":
-        return self._derived(Replay.widened)
-
-    def blurred(self) -> Gradients | None:
-        return self._path.gradients(self._other, self.unit) if self._path.settings_of else None
-
-    def _derived(self, change: Callable[[Replay], Replay]) -> "PathTrial":
-        other = None if self._other is self._replay else change(self._other)
-        return PathTrial(self._path, change(self._replay), other=other)

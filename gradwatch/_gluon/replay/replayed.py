@@ -1,29 +1,20 @@
-"""A backward pass with its replay, as the checks get it."""
+"""Opens a replay, and chooses the gradients that are held against it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 
 import mxnet as mx
 
 from gradwatch._core.checks import Result
-from gradwatch._core.records import Notice, Skipped, list_names
+from gradwatch._core.records import Notice, list_names
 from gradwatch._gluon import arrays
 from gradwatch._gluon.capture.recording import BackwardPass, Recording
 from gradwatch._gluon.replay.engine import Replay, agree
 from gradwatch._gluon.replay.user_code import on_copies
 from gradwatch._numerics.gap import Gap, Gradients
+from gradwatch._numerics.verdict import Unchecked
 
 _STAND_IN = "gradwatch checks a repeat of the step instead of training's own gradients"
-
-
-@dataclass(frozen=True)
-class Replayed:
-    replay: Replay
-    observed: Gradients
-    """Training's gradients where a replay computes the same function, and a repeat's where it does not."""
-    is_first: bool
-    """Of the backward passes before one update."""
 
 
 @contextmanager
@@ -76,6 +67,5 @@ def comparable(ended: BackwardPass, replay: Replay) -> tuple[Gradients, Result]:
             "part of the gradient comes through calls that cannot be replayed (autograd.grad, a block inside an "
             "autograd.Function, or a graph from before the last update). The rest is checked in a repeat."
         )
-        result.skipped.append(Skipped(reason, None, tuple(sorted(ended.hidden))))
-        result.uncovered = dict.fromkeys(ended.hidden, reason)
+        result.verdicts.append(Unchecked(reason, tuple(sorted(ended.hidden))))
     return observed, result

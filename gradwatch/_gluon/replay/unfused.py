@@ -22,10 +22,9 @@ class _Weights:
 
 
 class UnfusedRNN:
-    def __init__(self, attributes: Mapping[str, str], blur: float = 0.0) -> None:
-        """`blur` is added to the derivative of every gate, as rounding a saturated one would."""
+    def __init__(self, attributes: Mapping[str, str]) -> None:
         given = {name: text for name, text in attributes.items() if text != "None"}
-        self._mode, self._blur = given["mode"], blur
+        self._mode = given["mode"]
         self._layers, self._size = int(given["num_layers"]), int(given["state_size"])
         self._directions = 2 if is_set(given, "bidirectional") else 1
         self._projection = int(given.get("projection_size", 0))
@@ -82,20 +81,16 @@ class UnfusedRNN:
     def _step(self, from_input: Array, from_state: Array, state: Sequence[Array]) -> list[Array]:
         if self._mode == "gru":
             (reset_x, keep_x, new_x), (reset_h, keep_h, new_h) = _split(from_input, 3), _split(from_state, 3)
-            reset, keep = self._gate("sigmoid", reset_x + reset_h), self._gate("sigmoid", keep_x + keep_h)
-            return [(1 - keep) * self._gate("tanh", new_x + reset * new_h) + keep * state[0]]
+            reset, keep = apply("sigmoid", reset_x + reset_h), apply("sigmoid", keep_x + keep_h)
+            return [(1 - keep) * apply("tanh", new_x + reset * new_h) + keep * state[0]]
         total = from_input + from_state
         if self._mode != "lstm":
-            return [apply("relu", total) if self._mode == "rnn_relu" else self._gate("tanh", total)]
-        write, keep, new, read = map(self._gate, ("sigmoid", "sigmoid", "tanh", "sigmoid"), _split(total, 4))
+            return [apply("relu", total) if self._mode == "rnn_relu" else apply("tanh", total)]
+        write, keep, new, read = map(apply, ("sigmoid", "sigmoid", "tanh", "sigmoid"), _split(total, 4))
         cell = keep * state[1] + write * new
         if self._clip:
             cell = apply("clip", cell, a_min=self._clip[0], a_max=self._clip[1])
-        return [read * self._gate("tanh", cell), cell]
-
-    def _gate(self, operator: str, value: Array) -> Array:
-        gate = apply(operator, value)
-        return gate + (value - apply("BlockGrad", value)) * self._blur if self._blur else gate
+        return [read * apply("tanh", cell), cell]
 
 
 def _dense(value: Array, weight: Array, *bias: Array) -> Array:

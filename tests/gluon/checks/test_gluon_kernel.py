@@ -153,14 +153,22 @@ def test_operators_without_float64_are_covered_by_their_own_slopes():
     assert (report.coverage, report.notices) == (1, [])
 
 
-def test_a_kernel_that_cannot_be_settled_is_missing_from_coverage():
-    """Every value ties for the maximum, so there is no derivative to compare with."""
+@pytest.mark.parametrize(("kernel", "is_wrong"), [(RIGHT["row_maximum"], False), (WRONG["maximum_spread_out"], True)])
+def test_a_kernel_whose_inputs_all_tie_is_judged_beside_the_tie(kernel, is_wrong):
     tied = nn.Lambda(lambda x: x[:, :1] * nd.ones((1, 4)))
-    report = gradwatch.check(*classifier(nn.Dense(8, prefix="low_"), tied, function(*RIGHT["row_maximum"])))
+    report = gradwatch.check(*classifier(nn.Dense(8, prefix="low_"), tied, function(*kernel)))
+    assert (bool(report.alerts), report.coverage) == (is_wrong, 1)
+
+
+def test_a_kernel_that_cannot_be_settled_is_missing_from_coverage():
+    """Its output is so large that no move of its input shows in float32."""
+    kernel = function(lambda x: x.sin() + 3e7, lambda g, x: g * x.cos())
+    net = chain(nn.Dense(8, prefix="low_"), kernel, nn.Dense(3))
+    report = gradwatch.check(net, lambda net, x: net(x), samples(12, 6)[0])
     assert not report.alerts
     assert report.coverage == 0.5
     assert report.uncovered[0].parameters == ("low_weight", "low_bias")
-    assert "cannot settle" in report.uncovered[0].reason
+    assert "rounding in Kernel" in report.uncovered[0].reason
 
 
 def test_a_wrong_kernel_is_not_covered_by_paths_that_share_it():

@@ -9,7 +9,7 @@ from mxnet.gluon import nn
 
 import gradwatch
 from gradwatch._gluon.capture import private
-from gradwatch._gluon.checks import reference
+from gradwatch._gluon.localize import gaps
 
 
 @pytest.mark.parametrize(("factor", "kind"), [(-1, "sign_flip"), (1.05, "scale"), (0, "zero"), (np.nan, "nonfinite")])
@@ -90,7 +90,7 @@ def test_dropout_that_cannot_be_seen_is_said_once():
 
 
 def test_a_failing_localisation_still_alerts(monkeypatch):
-    monkeypatch.setattr(reference, "explain_gaps", lambda *args: 1 / 0)
+    monkeypatch.setattr(gaps, "cause_in", lambda *args: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         train(faulty(-1), steps=1, every_n_steps=1)
     monkeypatch.delenv("GRADWATCH_DEBUG")
