@@ -116,9 +116,9 @@ def _precision_loss(verdicts: Iterable[Compared], step: int) -> Iterator[Notice]
     """One notice for each operator that is known to lose the digits, and one for the rest."""
     by_place: dict[str, list[Passed]] = {}
     for each in verdicts:
-        if isinstance(each, Passed) and each.precision_loss:
-            if NOTEWORTHY_PRECISION_LOSS < each.gap.error < ONLY_ROUNDING:
-                by_place.setdefault(each.detail, []).append(each)
+        is_noteworthy = NOTEWORTHY_PRECISION_LOSS < each.gap.error < ONLY_ROUNDING
+        if isinstance(each, Passed) and each.precision_loss and is_noteworthy:
+            by_place.setdefault(each.detail, []).append(each)
     named = {each.parameter for place, lossy in by_place.items() if place for each in lossy}
     for place, lossy in by_place.items():
         names = list(dict.fromkeys(each.parameter for each in lossy))

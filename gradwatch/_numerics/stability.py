@@ -63,7 +63,7 @@ def judge(name: str, path: str, residual: Residual, unit: float) -> Compared:
     columns = _wrong_lines(exact.columns, error.columns, noise.columns, unit)
     if not (verdict.kind or rows.any() or columns.any()):
         return verdict
-    place = _place(rows, error.rows, "row") or _place(columns, error.columns, "column")
+    place = _place(rows, error.rows, noise.rows, "row") or _place(columns, error.columns, noise.columns, "column")
     kind = "diverged" if place else verdict.kind or "diverged"
     return Fault(name, path, verdict.gap, verdict.noise, verdict.allowance, unit, place, kind)
 
@@ -71,15 +71,15 @@ def judge(name: str, path: str, residual: Residual, unit: float) -> Compared:
 def _wrong_lines(exact: Sums, error: Sums, noise: Sums, unit: float) -> NDArray[np.bool_]:
     """Adding the mean keeps a line that is nearly zero from deciding."""
     allowed = np.maximum(floor(unit) ** 2 * (exact + exact.mean()), MARGIN**2 * (noise + noise.mean()))
-    return error > LINE_MARGIN**2 * allowed
+    return np.asarray(error > LINE_MARGIN**2 * allowed)
 
 
-def _place(wrong: NDArray[np.bool_], error: Sums, noun: str) -> str:
+def _place(wrong: NDArray[np.bool_], error: Sums, noise: Sums, noun: str) -> str:
     """Empty unless a minority of the lines holds nearly all the error."""
     if not wrong.any():
         return ""
     # A line with small values may be just as wrong and stay under its allowance.
-    lines = np.flatnonzero(wrong | (error > 100 * np.median(error)))
+    lines = np.flatnonzero(wrong | (error > np.maximum(100 * np.median(error), MARGIN**2 * noise)))
     count, total = len(lines), len(wrong)
     if 2 * count > total or error[lines].sum() < 0.9 * error.sum():
         return ""

@@ -66,8 +66,10 @@ class Leak(NamedTuple):
     """A tensor that left a checkpoint or a compiled region without its graph."""
 
     origin: "Node"
-    place: Hashable
-    """The operator inside that made it."""
+    place: Hashable = None
+    """Of a checkpoint, the operator inside that made it."""
+    weights: tuple[str, ...] = ()
+    """Of a region, the parameters that it depends on in eager mode."""
 
 
 class Body(NamedTuple):
@@ -151,7 +153,7 @@ class Node:
     """Some of its kernels cannot be judged alone, so it is judged as a whole."""
     leaks: tuple[Leak, ...] = ()
     """Among its constants."""
-    borrowers: dict[Hashable, "Node"] = field(default_factory=dict)
+    borrowers: dict["Leak", "Node"] = field(default_factory=dict)
     """By the place that a leak of its own came from, an operator on the way to the loss that used it."""
     random_states: dict[torch.device, Tensor] = field(default_factory=dict)
     """Where the draws are not known: the generators that moved meanwhile, as they were before."""

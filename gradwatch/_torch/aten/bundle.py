@@ -24,7 +24,7 @@ def of_kernel(call: AtenCall, home: torch.device, device: torch.device) -> bundl
         exact = residuals.exact_outputs(call, device)
         expected = {str(index): exact[index].cpu() for index in residuals.results(call)}  # type: ignore[union-attr]
         inputs = [each.to(home) for each in call.inputs] if device != home else call.inputs
-        data = {"inputs": inputs, "trainable": [], "incoming": {}, "expected": expected}
+        data: dict[str, object] = {"inputs": inputs, "trainable": [], "incoming": {}, "expected": expected}
         return [f"return torch.ops.{call.kernel}(**{{{listed}}})"], data
 
     return bundle.writer(call.name, "aten", script)

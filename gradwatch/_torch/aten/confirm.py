@@ -1,6 +1,7 @@
 """Gives the verdict on a call whose quick score was too high: rounding, a sum kept in 16 bits, or a fault."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -28,7 +29,8 @@ def confirm(call: AtenCall, path: str, unit: float, home: torch.device, device: 
     again = attempt(lambda: _judged(_repeated(at_home), path, unit, device))
     for index, fault in faults.items():
         fault = replace(fault, persistent=None if again is None else bool(again[index].kind))
-        verdicts[index] = (unit >= FLOAT16_UNIT and attempt(lambda: _as_narrow_sum(at_home, fault, device))) or fault  # noqa: B023
+        explained = attempt(partial(_as_narrow_sum, at_home, fault, device)) if unit >= FLOAT16_UNIT else None
+        verdicts[index] = explained or fault
     return verdicts
 
 

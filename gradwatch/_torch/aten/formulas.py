@@ -158,7 +158,7 @@ def qr_factors(call: AtenCall) -> Any:
 
 def lu_factors(call: AtenCall) -> Any:
     factors = _present(call)
-    order, lower, upper = torch.lu_unpack(*factors[:2]) if call.name == "linalg_lu_factor_ex" else factors
+    order, lower, upper = torch.lu_unpack(factors[0], factors[1]) if call.name == "linalg_lu_factor_ex" else factors
     return order @ lower @ upper if order.numel() else lower @ upper, call.arguments["A"]
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -180,28 +181,24 @@ def _pairs(
 
 
 def widened(call: AtenCall, device: torch.device, jitter: int = 0, unit: float = 0.0) -> AtenCall:
-    """With copies of its floats in float64, each moved by one rounding in the direction `jitter`."""
+    """With copies of its floats in float64. Its inputs are moved by one rounding in the direction `jitter`."""
     rule = rule_for(call.kernel)
 
-    def widen(value: Any, name: str = "") -> Any:
+    def widen(name: str, sign: int, value: Any) -> Any:
         if isinstance(value, Tensor):
             # A number that lives on the host may be given to a device's kernel as it is.
             value = value if value.is_cpu and not value.dim() else value.to(device)
             if not is_inexact(value) or name == rule.narrow:
                 return value
             wide = value.to(rule.widest.to_complex() if value.is_complex() else rule.widest, copy=True)
-            return _jittered(wide, jitter * _input_unit(value, rule, unit), name) if jitter else wide
+            return _jittered(wide, sign * _input_unit(value, rule, unit), name) if sign else wide
         if isinstance(value, torch.dtype) and (value.is_floating_point or value.is_complex):
             return rule.widest.to_complex() if value.is_complex else rule.widest
         return device if isinstance(value, torch.device) else value
 
-    arguments = {
-        name: map_leaves(lambda each, name=name: widen(each, name), value) for name, value in call.arguments.items()
-    }  # type: ignore[misc]
-    if rule.factors or rule.reads_outputs:
-        jitter = 0
-        return AtenCall(call.kernel, arguments, map_leaves(widen, call.outputs))
-    return AtenCall(call.kernel, arguments, call.outputs)
+    arguments = {name: map_leaves(partial(widen, name, jitter), value) for name, value in call.arguments.items()}
+    outputs = map_leaves(partial(widen, "", 0), call.outputs) if rule.factors or rule.reads_outputs else call.outputs
+    return AtenCall(call.kernel, arguments, outputs)
 
 
 def _input_unit(tensor: Tensor, rule: Rule, unit: float) -> float:

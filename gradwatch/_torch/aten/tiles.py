@@ -56,7 +56,7 @@ def _lengths(placed: list[tuple[Key, Tensor, Mapping[int, int]]], sizes: dict[in
     """Cuts where the largest strides are, so that a tile lies together in memory."""
     lengths = dict(sizes)
     for _, tensor, dims in sorted(placed, key=lambda item: -item[1].numel()):
-        for dim in sorted(dims, key=lambda dim: -tensor.stride(dim)):
+        for dim in sorted(dims, key=tensor.stride().__getitem__, reverse=True):
             numbers = math.prod(lengths[dims[d]] if d in dims else size for d, size in enumerate(tensor.shape))
             if numbers > limit:
                 lengths[dims[dim]] = max(lengths[dims[dim]] * limit // numbers, 1)

@@ -287,7 +287,7 @@ class LivePass:
                 if sampled.whole and not (recording.complete and node.inputs is not None):
                     recording.calls.append(sampled)
             for leak in node.leaks if live.reached else ():
-                leak.origin.borrowers.setdefault(leak.place, node)
+                leak.origin.borrowers.setdefault(leak, node)
             if recording.complete and node.inputs is not None and wanted:
                 snapshots = [each for each in (*node.inputs, *node.outputs) if each]
                 if all(each.is_intact for each in snapshots):

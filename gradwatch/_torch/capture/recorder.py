@@ -119,7 +119,7 @@ class Recorder(Listener):
 
     def _record(self, operator: Operator, function: Function, args: Any, kwargs: Any, live: Callable[[], Any]) -> Any:
         pending: _Pending | None = self._guard(self._before, operator, function, args, kwargs)
-        modes = observe_with(pending and pending.observer)
+        modes = observe_with(pending.observer if pending else None)
         try:
             result = live()
         except torch.OutOfMemoryError:

@@ -82,7 +82,7 @@ class RegionCall:
             if ours.requires_grad != theirs.requires_grad:
                 has, lacks = ("compiled code", "eager mode") if ours.requires_grad else ("eager mode", "compiled code")
                 region.mismatch = f"its output {index} takes a gradient in {has}, and is detached in {lacks}"
-                nodes.leaks.mark(ours, [Leak(node, tuple(_weights_behind(eager, theirs)))])
+                nodes.leaks.mark(ours, [Leak(node, weights=tuple(_weights_behind(eager, theirs)))])
             # Rounding never moves a float32 result this far, unless the result is nothing but rounding.
             if node.unit <= FLOAT32_UNIT and theirs.requires_grad and theirs.numel() > 1:
                 distance = relative_distance(fingerprint(ours), fingerprint(theirs))

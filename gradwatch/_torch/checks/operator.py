@@ -4,7 +4,7 @@ That is a formula that loses its digits, a saved tensor that has changed, or ker
 """
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -135,7 +135,7 @@ class OperatorCheck:
         return _with_persistence(verdicts, cause is not None), cause or cause_at(call.node, [])
 
 
-def _shifted(rolls: partial[Gradients], exact: Gradients, centre: partial[Gradients], roll: int) -> Gradients:
+def _shifted(rolls: Callable[[int], Gradients], exact: Gradients, centre: partial[Gradients], roll: int) -> Gradients:
     moved, still = rolls(roll), centre()
     return {
         index: each.to(moved[index]) + moved[index] - still[index] for index, each in exact.items() if index in moved

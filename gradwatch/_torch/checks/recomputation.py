@@ -3,7 +3,7 @@
 import math
 
 from gradwatch._core.causes import shorten
-from gradwatch._core.checks import Finding, Request, Result
+from gradwatch._core.checks import Finding, Request, Result, unmeasured
 from gradwatch._core.records import Notice
 from gradwatch._numerics.gap import Gap
 from gradwatch._numerics.tolerances import FLOOR
@@ -16,6 +16,9 @@ from gradwatch._torch.localize.recomputation import Mismatch, first_mismatch, is
 from gradwatch._torch.recording import OUTSIDE, Kind, Node, Recording, ancestors
 
 PATH = "finite_difference"
+_INSIDE_CHECKPOINT = (
+    "is computed inside it, where a reentrant checkpoint keeps no graph. Return it, or pass use_reentrant=False."
+)
 
 
 class RecomputationCheck:
@@ -62,22 +65,20 @@ class LeakCheck:
 
     def run(self, recording: Recording, request: Request) -> Result:
         result = Result()
-        origins = dict.fromkeys(leak.origin for node in recording.nodes for leak in node.leaks if leak.origin.region)
-        for node in (*origins, *(each for each in recording.nodes if each.kernel)):
-            for place, borrower in node.borrowers.items():
+        regions = dict.fromkeys(leak.origin for node in recording.nodes for leak in node.leaks if leak.origin.region)
+        for node in (*regions, *(each for each in recording.nodes if each.kernel)):
+            for leak, borrower in node.borrowers.items():
                 if node.region:
-                    names, path, remedy = place, "eager", f"{node.region.mismatch}; it goes away on the eager path"
-                elif maker := recording.live[node].remade.get(place):
+                    names, path = list(leak.weights), "eager"
+                    remedy = f"{node.region.mismatch}; it goes away on the eager path"
+                elif maker := recording.live[node].remade.get(leak.place):
                     names, path = _weights_behind(recording, node, maker), PATH
-                    remedy = f"{place_of(maker)} is computed inside it, where a reentrant checkpoint keeps no graph. Return it, or pass use_reentrant=False."
+                    remedy = f"{place_of(maker)} {_INSIDE_CHECKPOINT}"
                 else:
                     continue
-                gap = Gap(math.nan, math.nan, math.nan)
-                faults = [Fault(name, path, gap, persistent=True) for name in names if name in request.names]  # type: ignore[attr-defined]
-                details = [f"{place_of(borrower)} uses a tensor from it that carries no gradient", remedy]
-                result.findings += (
-                    [Finding(in_model_order(recording, faults), cause_at(node, details))] if faults else []
-                )
+                faults = unmeasured((name for name in names if name in request.names), "diverged", path)
+                cause = cause_at(node, [f"{place_of(borrower)} uses a tensor from it that carries no gradient", remedy])
+                result.findings.append(Finding(in_model_order(recording, faults), cause))
         return result
 
 
