@@ -1,13 +1,10 @@
-"""Peak memory under operator checks, and growth from 100 checks to 400. Linux only.
+"""Growth of memory from 100 checks to 400. Linux only.
 
 usage: MALLOC_MMAP_THRESHOLD_=65536 python benchmarks/memory.py
 That setting makes glibc return freed tensors at once, so that resident memory shows what is in use.
 """
 
-import gc
 import re
-import statistics
-from functools import partial
 from pathlib import Path
 
 import models
@@ -32,22 +29,5 @@ def growth():
         print(f"{scope}: memory after 400 checks / after 100: {sizes[-1] / sizes[99]:.4f}", flush=True)
 
 
-def peaks(build, scopes, steps):
-    """Memory that the interpreter and its libraries held before the model was built is left out."""
-    gc.collect()
-    idle, loop = resident(), Loop(*build())
-    loop.step()
-    bare, bare_seconds = peak(loop.step)
-    results = {}
-    for scope in scopes:
-        with loop.watched(every_n_steps=1, scope=scope) as watch:
-            checked, seconds = peak(lambda: statistics.median(loop.step(watch) for _ in range(steps)))
-        results[scope] = (checked - idle) / (bare - idle), checked - bare, seconds - bare_seconds
-    return results
-
-
 if __name__ == "__main__":
     growth()
-    for build in (partial(models.distilgpt2, 4), partial(models.resnet50, 8)):
-        ratio = peaks(build, ["operators"], steps=5)["operators"][0]
-        print(f"{build.func.__name__}: peak with operator checks / bare peak: {ratio:.3f}", flush=True)

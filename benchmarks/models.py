@@ -57,23 +57,49 @@ def own_loss(model, batch):
     return model(**batch).loss
 
 
-def distilgpt2(batch=8, length=128):
+def tokens(name, batch, length):
     import transformers
 
-    name = "distilbert/distilgpt2"
     text = "\n".join(filter(None, (each.__doc__ for each in vars(nn).values())))  # English that is at hand
     ids = transformers.AutoTokenizer.from_pretrained(name)(text[: 8 * batch * length], return_tensors="pt").input_ids
-    ids = ids[0, : batch * length].view(batch, length)
-    return transformers.AutoModelForCausalLM.from_pretrained(name).train(), own_loss, {"input_ids": ids, "labels": ids}
+    return ids[0, : batch * length].view(batch, length)
+
+
+def language_model(name, batch, length):
+    import transformers
+
+    model, ids = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32"), tokens(name, batch, length)
+    return model.train(), own_loss, {"input_ids": ids, "labels": ids}
+
+
+def tokens(name, batch, length):
+    import transformers
+
+    text = "\n".join(filter(None, (each.__doc__ for each in vars(nn).values())))  # English that is at hand
+    ids = transformers.AutoTokenizer.from_pretrained(name)(text[: 8 * batch * length], return_tensors="pt").input_ids
+    return ids[0, : batch * length].view(batch, length)
+
+
+def language_model(name, batch, length):
+    import transformers
+
+    model, ids = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32"), tokens(name, batch, length)
+    return model.train(), own_loss, {"input_ids": ids, "labels": ids}
+
+
+def distilgpt2(batch=8, length=128):
+    return language_model("distilbert/distilgpt2", batch, length)
+
+
+def smollm2(batch=4, length=128):
+    return language_model("HuggingFaceTB/SmolLM2-135M-Instruct", batch, length)
 
 
 def distilbert(batch=8, length=128):
     import transformers
 
     name = "distilbert/distilbert-base-uncased"
-    text = "\n".join(filter(None, (each.__doc__ for each in vars(nn).values())))
-    ids = transformers.AutoTokenizer.from_pretrained(name)(text[: 8 * batch * length], return_tensors="pt").input_ids
-    data = {"input_ids": ids[0, : batch * length].view(batch, length), "labels": torch.arange(batch) % 2}
+    data = {"input_ids": tokens(name, batch, length), "labels": torch.arange(batch) % 2}
     return transformers.AutoModelForSequenceClassification.from_pretrained(name).train(), own_loss, data
 
 

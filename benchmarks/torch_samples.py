@@ -1,11 +1,12 @@
-"""Runs gradwatch over PyTorch's own operator and module samples, and lists every alert.
+"""Runs gradwatch over PyTorch's own operator and module samples, and lists every alert and changed bit.
 
-usage: python benchmarks/torch_samples.py [--samples N] [--only NAME ...]
+usage: python benchmarks/torch_samples.py [--samples N] [--dtypes NAME ...] [--only NAME ...]
 Needs `expecttest`, which PyTorch's test data imports.
 """
 
 import argparse
 import itertools
+import re
 import warnings
 from collections import Counter, defaultdict
 
@@ -16,8 +17,6 @@ from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import gradwatch
-
-DTYPES = (torch.float32, torch.bfloat16)
 
 
 class Sample(nn.Module):
@@ -80,27 +79,57 @@ def is_trainable(model):
     return True
 
 
+def checked(model):
+    """The report, and whether the gradients of the checked pass differ from those of two equal bare ones."""
+    passes = []
+
+    def loss_fn(model, _):
+        passes.append([])
+        return weighted_sum(model, None)
+
+    def note(gradient):
+        passes[-1].append(gradient.detach().to_dense().resolve_conj().contiguous().clone())
+
+    for parameter in model.parameters():
+        parameter.register_hook(note)
+    for _ in range(2):
+        torch.manual_seed(0)
+        loss_fn(model, None).backward()
+    model.zero_grad()
+    torch.manual_seed(0)
+    report = gradwatch.check(model, loss_fn, None)
+    bits = [[each.reshape(-1).view(torch.uint8).tolist() for each in gradients] for gradients in passes[:3]]
+    return report, bits[0] == bits[1] != bits[2]
+
+
+def kind_of(reason):
+    return re.sub(r"^.* lies on their way, and |(?<=rounding) in .*(?= is so)", "", reason)[:70]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=3, help="for each operator or module, and dtype")
+    parser.add_argument("--dtypes", nargs="*", default=["float32", "bfloat16", "float16"])
     parser.add_argument("--only", nargs="*", help="names to run, with their full reports")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     totals, outcomes = Counter(), defaultdict(Counter)
-    for source, dtype in itertools.product((operator_samples, module_samples), DTYPES):
+    dtypes = [getattr(torch, name) for name in options.dtypes]
+    for source, dtype in itertools.product((operator_samples, module_samples), dtypes):
         torch.manual_seed(0)
         for name, model in source(dtype, options.samples):
             if (options.only and name not in options.only) or not is_trainable(model):
                 continue
             try:
-                report = gradwatch.check(model, weighted_sum, None)
+                report, changes_bits = checked(model)
             except Exception as error:
                 print(f"{name} {dtype}: {error!r}"[:200], flush=True)
                 continue
             deliberate = any("If that is intended" in notice for notice in report.notices)
             found = {f"alert: {alert.kind} by {alert.path}" for alert in report.alerts[:1]}
             found |= {"notice"} if deliberate else set()
-            found |= {f"skipped {each.path or 'all'}: {each.reason[:70]}" for each in report.skipped[:1]}
+            found |= {"changes training"} if changes_bits else set()
+            found |= {f"not covered: {kind_of(each.reason)}" for each in report.uncovered[:1]}
             for outcome in found:
                 outcomes[outcome][f"{name} ({str(dtype)[6:]})"] += 1
             totals[source.__name__, str(dtype)] += 1

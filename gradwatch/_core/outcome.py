@@ -53,7 +53,9 @@ def conclude(
     """Coverage is counted over `trained`, the parameters that have a gradient. `params=` has `selected` some."""
     compared = [each for each in result.verdicts if not isinstance(each, Unchecked)]
     alerts: list[Alert] = []
-    notices = [*result.notices, *_precision_loss(compared, step)]
+    # Beside a finding, a parameter's overall error is that finding's effect.
+    lossy = [each for each in compared if each.detail or not result.findings]
+    notices = [*result.notices, *_precision_loss(lossy, step)]
     alerted: set[tuple[str, bool]] = set()
     for finding in sorted(result.findings, key=lambda finding: finding.cause.deliberate):
         cause = finding.cause

@@ -28,13 +28,19 @@ class Line:
         x1, y1 = self._at(max(8 * unit, 2.0**-12))
         moved = int((y0 != y1).sum())
         if not moved:  # a scalar loss may only have been rounded
-            return len(y0) > 8 or bool((y0 == self._at(1)[1]).all())
+            return len(y0) > 8 or bool((y0 == self._along_gradient()).all())
         following = 0
         for start in range(0, len(y0) - len(x0) + 1, len(x0)):
             before, after = y0[start : start + len(x0)], y1[start : start + len(x0)]
             is_input = (abs(before - x0) <= 4 * unit * abs(x0)) | (abs(after - x1) <= 4 * unit * abs(x1))
             following += int(((before != after) & is_input).sum())
         return following >= ON_ONE_PIECE * moved
+
+    def _along_gradient(self) -> Vector:
+        """The outputs after a long move in which the numbers' effects add up, if the backward pass is near right."""
+        gradient = self._function.backward({})[1].get(self._name, self._direction)
+        move = within_domain(self._start, abs(self._direction) * (1.0 - 2.0 * (gradient < 0)))
+        return self._function.forward({self._name: self._function.rounded(self._name, self._start + move)})
 
     def jumps(self) -> bool:
         """Halves the interval, keeping the half with the larger change. Only a jump keeps its size."""

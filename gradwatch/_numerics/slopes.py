@@ -12,7 +12,7 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import count, islice
 from typing import Protocol
 
 import numpy as np
@@ -30,6 +30,7 @@ MOST_SECONDS = 60.0  # well under the time for which other ranks wait
 SIGNAL = 200  # the change that a path aims for, over the rounding of the result
 LEAST_MOVE = 32  # rounding units of an input; a path that must be shorter moves fewer of its numbers instead
 LONGEST = 64.0  # times an input's typical size
+REFUTED = 0.75  # the share of a suspected fault that may be left on a shorter path
 SATURATED = 30  # how many times steeper a saturated function is at smaller inputs
 
 
@@ -147,21 +148,18 @@ class _Search:
         if not all(math.isfinite(norm(self._gradients.get(name))) for name in group):
             return Passed("", PATH, Gap(0.0, 0.0, 0.0), math.inf, math.inf, unit)  # the sentinel's business
         length = self._first_length(group)
-        best = self._screen(group, length)
+        best, is_suspect = self._screen(group, length), False
         factors = (1, 1 / 4, 4, 1 / 16, 1 / 64) if unit >= FLOAT32_UNIT else (1, 100, 1 / 100, 10_000)
         for factor in factors:
             if best.allowance <= COARSEST / 2 or time.monotonic() > self._deadline:
                 break
             if length * factor > LONGEST:
                 continue
-            verdict = self._round(group, length * factor)
-            # A fault is the same on shorter paths, where curvature, kinks and rounding are not.
-            if verdict.kind:
-                shorter = self._round(group, length * factor / (2 if unit >= FLOAT32_UNIT else 30))
-                if shorter.kind:
-                    return verdict
-                verdict = shorter
-            if isinstance(verdict, Passed) and verdict.allowance < best.allowance:
+            verdict = self._at_length(group, length * factor, is_suspect)
+            is_suspect |= verdict is None
+            if isinstance(verdict, Fault):
+                return verdict
+            if verdict and verdict.allowance < best.allowance:
                 best = verdict
         return best
 
@@ -180,23 +178,37 @@ class _Search:
     def _screen(self, group: Sequence[str], length: float) -> Passed:
         """A few coarse paths, which can only pass a function."""
         unit = self._function.unit
-        aligned = self._compare([self._walk(group, length, True, panels=1)], pooled=True)
+        aligned = self._compare([self._walk(group, length, True, next(self._seeds), 1)], pooled=True)
         verdict = aligned
         if aligned.gap.error <= self._floor / 2:
-            verdict = self._compare([self._walk(group, length, False, panels=1) for _ in range(3)], pooled=False)
+            verdict = self._compare(
+                [self._walk(group, length, False, seed, 1) for seed in islice(self._seeds, 3)], pooled=False
+            )
             if isinstance(aligned, Passed) and verdict.gap.error <= max(self._floor / 2, 2 * verdict.noise):
                 return aligned
         return Passed("", PATH, verdict.gap, math.inf, math.inf, unit)
 
-    def _round(self, group: Sequence[str], length: float) -> Compared:
-        """Along the gradient's sign an error in any row adds up. Random directions find what that sign hides."""
-        aligned = self._compare([self._walk(group, length, True) for _ in range(DIRECTIONS)], pooled=True)
-        random = self._compare([self._walk(group, length, False) for _ in range(DIRECTIONS)], pooled=False)
-        if isinstance(random, Fault):
+    def _at_length(self, group: Sequence[str], length: float, is_suspect: bool) -> Compared | None:
+        """None if a shorter path neither confirms a fault nor refutes it. Then only random directions can clear it."""
+        seeds = list(islice(self._seeds, 2 * DIRECTIONS))
+        random, aligned = first = self._round(group, length, seeds)
+        if random.kind or aligned.kind:
+            # A fault is the same on shorter paths, where curvature, kinks and rounding are not.
+            random, aligned = self._round(group, length / (2 if self._function.unit >= FLOAT32_UNIT else 30), seeds)
+            suspects = [(long, short) for long, short in zip(first, (random, aligned), strict=True) if long.kind]
+            if random.kind or aligned.kind:
+                return suspects[0][0]
+            if any(short.gap.error > REFUTED * long.gap.error for long, short in suspects):
+                return None
+        if is_suspect or random.gap.error > max(self._floor, 2 * random.noise):  # too much to rule a fault out
             return random
-        if isinstance(aligned, Fault):
-            return aligned
         return min(aligned, random, key=lambda verdict: verdict.allowance)
+
+    def _round(self, group: Sequence[str], length: float, seeds: Sequence[int]) -> tuple[Compared, Compared]:
+        """Along the gradient's sign an error in any row adds up. Random directions find what that sign hides."""
+        random = [self._walk(group, length, False, seed) for seed in seeds[DIRECTIONS:]]
+        aligned = [self._walk(group, length, True, seed) for seed in seeds[:DIRECTIONS]]
+        return self._compare(random, pooled=False), self._compare(aligned, pooled=True)
 
     def _compare(self, walks: Sequence[_Walk], pooled: bool) -> Compared:
         """The noise is what the two halves of a path disagree by, once a common factor has been taken out."""
@@ -221,8 +233,8 @@ class _Search:
         is_flat = max(gap.norm, gap.reference_norm) <= MARGIN * rounding and (not gap.norm or unit < FLOAT32_UNIT)
         return excused(replace(verdict, gap=Gap(0.0, 0.0, 0.0)), self._floor) if is_flat else verdict
 
-    def _walk(self, group: Sequence[str], length: float, aligned: bool, panels: int = 2) -> _Walk:
-        function, seed = self._function, next(self._seeds)
+    def _walk(self, group: Sequence[str], length: float, aligned: bool, seed: int, panels: int = 2) -> _Walk:
+        function = self._function
         direction = {name: self._direction(name, length, aligned, seed) for name in group}
         # Real inputs often sit on a kink, and a path that starts elsewhere each time rounds in another way.
         first = 0.05 + 0.2 * (0.618 * seed % 1)

@@ -81,7 +81,7 @@ def _place(wrong: NDArray[np.bool_], error: Sums, noise: Sums, noun: str) -> str
     # A line with small values may be just as wrong and stay under its allowance.
     lines = np.flatnonzero(wrong | (error > np.maximum(100 * np.median(error), MARGIN**2 * noise)))
     count, total = len(lines), len(wrong)
-    if 2 * count > total or error[lines].sum() < 0.9 * error.sum():
+    if 2 * count > total or error[lines].sum() < 0.9 * (error - noise).clip(min=0).sum():
         return ""
     first, last = int(lines[0]), int(lines[-1])
     if count == 1:

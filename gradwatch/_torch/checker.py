@@ -4,6 +4,8 @@ import math
 import time
 from collections.abc import Callable
 
+from torch.nn.parameter import is_lazy
+
 from gradwatch._core.checks import Request, Result, Runner, failure
 from gradwatch._core.errors import NotCheckable, contained
 from gradwatch._core.options import Options
@@ -56,7 +58,8 @@ class Checker:
         most_bytes = math.inf if options.scope == "step" else self._most_bytes
         fits = not self._is_too_large and all(map(is_ordinary, parameters.values()))
         fits = fits and (most_bytes == math.inf or len(parameters) < MANY_TENSORS)
-        fits = fits and sum(size_of(each) for each in parameters.values() if each.requires_grad) < most_bytes / 2
+        sized = (each for each in parameters.values() if each.requires_grad and not is_lazy(each))
+        fits = fits and sum(map(size_of, sized)) < most_bytes / 2
         is_complete = options.scope == "step" or (options.scope == "auto" and fits)
         scope = Scope(self._judge, self._sampler, is_complete, most_bytes)
         self.recorder = Recorder(self._model, self._on_pass, self._note, scope)

@@ -11,7 +11,7 @@ from torch import Tensor
 from gradwatch._torch import private
 from gradwatch._torch.tensors import tensors_in
 
-Shrinks = Literal["all", "lookup", "not channels", "not space"]
+Shrinks = Literal["all", "lookup", "not channels", "not heads", "not space"]
 Argument = tuple[int, str]
 """A position, and the keyword for it."""
 
@@ -80,7 +80,7 @@ _ROWS = [
         random=True,
         dropout=(1, "p"),
     ),
-    _rows("scaled_dot_product_attention", dropout=(4, "dropout_p"), shrinks="all", family="matmul"),
+    _rows("scaled_dot_product_attention", dropout=(4, "dropout_p"), shrinks="not heads", family="matmul"),
     _rows("lstm gru rnn_tanh rnn_relu", random=True, family="rnn", vendor=True),
     _rows("gumbel_softmax fractional_max_pool2d fractional_max_pool3d", random=True),
     _rows("fractional_max_pool2d_with_indices fractional_max_pool3d_with_indices", random=True),

@@ -305,8 +305,9 @@ def test_params_limits_the_comparison():
         train(params=["stem*", "decoder*"])
 
 
-def test_defaults_check_the_first_step_and_print_one_line(tmp_path, capsys):
+def test_defaults_check_the_first_step_and_say_what_would_have_shown(tmp_path, capsys):
     train(on_alert="warn")
-    (line,) = capsys.readouterr().err.splitlines()
+    line, sharpness = capsys.readouterr().err.splitlines()
     assert "of 6 steps checked, coverage 100%, 0 alerts, overhead" in line
+    assert sharpness == "  smallest error that would have shown: 1% in float32"
     assert 0 in logs.scalars(tmp_path / "runs")["gradwatch/relative_error/float64"]

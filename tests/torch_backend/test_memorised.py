@@ -68,3 +68,30 @@ def test_a_kernel_that_is_wrong_only_where_it_saturates_is_blamed():
     kernel = function(lambda x: (-x).exp(), backward, opaque=True)
     report = gradwatch.check(model, lambda m, b: kernel(m(b)).sum(), torch.eye(4))
     assert report.alerts, str(report)
+
+
+def fused_in(dtype, targets, corrupt):
+    """As a Triton loss does, it takes pointers, computes in float32 and stores in the logits' dtype."""
+
+    def backward(gradient, logits):
+        return corrupt(
+            (logits.float().softmax(-1) - F.one_hot(targets, logits.shape[1])) * gradient.float() / len(targets)
+        )
+
+    return function(lambda logits: F.cross_entropy(logits.float(), targets).to(dtype), backward, opaque=True)
+
+
+def without_last_rows(gradient):
+    return torch.cat([gradient[:-8], 0 * gradient[-8:]])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("margin", [0, 8, 12], ids=["fresh", "learned", "memorised"])
+@pytest.mark.parametrize("corrupt", [None, lambda g: 1.09 * g, lambda g: g / 1.09, without_last_rows])
+def test_a_fused_loss_in_16_bits_shows_an_error_of_9_percent(corrupt, margin, dtype):
+    model, targets = nn.Linear(64, 512, bias=False), torch.arange(64)
+    model.weight.data.normal_(0, 0.5).diagonal().add_(margin)
+    loss = fused_in(dtype, targets, corrupt or torch.clone)
+    report = gradwatch.check(model.to(dtype), lambda m, b: 1024 * loss(m(b)).float(), torch.eye(64, dtype=dtype))
+    assert {alert.operation for alert in report.alerts} == ({"Kernel"} if corrupt else set()), str(report)
+    assert report.coverage == 1, str(report)

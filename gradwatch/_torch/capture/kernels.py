@@ -8,6 +8,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gradwatch._torch import devices, private
 from gradwatch._torch.capture.edges import autograd_edges
+from gradwatch._torch.capture.leaks import makes_constant
 from gradwatch._torch.capture.nodes import Nodes
 from gradwatch._torch.operators import Operator
 from gradwatch._torch.recording import Body, Fingerprints, Kernel, Kind, Leak, Node
@@ -71,7 +72,7 @@ class KernelCall:
                     self._made_inside[output] = None
         else:
             add_fingerprints(self.kernel.fingerprints, self._nodes, operator, tensors, result)
-            if self._takes_code:
+            if self._takes_code and not makes_constant(operator):
                 self._nodes.leaks.mark(result, [Leak(self.node, (operator.name, self._nodes.site()))])
 
     def abandon(self) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from gradwatch._torch import private
 from gradwatch._torch.operators import Operator
 from gradwatch._torch.recording import Leak
 from gradwatch._torch.tensors import is_inexact, tensors_in
@@ -21,18 +22,23 @@ class Leaks:
 
     def mark(self, result: Any, leaks: Iterable[Leak]) -> None:
         for tensor in filter(is_inexact, tensors_in(result)):
-            if not tensor.requires_grad:
+            if is_detached(tensor):
                 self._origins[tensor] = tuple(leaks)
 
     def among(self, operator: Operator, tensors: Iterable[Tensor]) -> tuple[Leak, ...]:
-        """What is detached, or only lends its shape, is meant to be a constant."""
-        name = operator.name
-        if (
-            not self._origins
-            or name in ("detach", "data")
-            or name.endswith(("_like", "_as"))
-            or name.startswith("new_")
-        ):
+        if not self._origins or makes_constant(operator):
             return ()
-        constants = (each for each in tensors if not each.requires_grad)
+        constants = filter(is_detached, tensors)
         return tuple({leak: None for each in constants for leak in self._origins.get(each, ())})
+
+
+def is_detached(tensor: Tensor) -> bool:
+    """A view may still say that it requires a gradient after its base has lost its graph."""
+    base = private.base_of(tensor)
+    return not tensor.requires_grad or (tensor.grad_fn is None and base is not None and not base.requires_grad)
+
+
+def makes_constant(operator: Operator) -> bool:
+    """What is detached, or only lends its shape, is meant to take no gradient."""
+    name = operator.name
+    return name in ("detach", "data") or name.endswith(("_like", "_as")) or name.startswith("new_")

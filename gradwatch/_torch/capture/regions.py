@@ -14,6 +14,7 @@ from gradwatch._core.errors import NotCheckable, attempt, foreign
 from gradwatch._numerics.tolerances import FLOAT32_UNIT, FLOOR
 from gradwatch._torch import operators, private
 from gradwatch._torch.capture.edges import autograd_edges
+from gradwatch._torch.capture.leaks import is_detached
 from gradwatch._torch.capture.nodes import Nodes
 from gradwatch._torch.model import Model, Site
 from gradwatch._torch.operators import Operator
@@ -79,8 +80,8 @@ class RegionCall:
         if not node.site.module and (modules := [each.site.module for each in inner if each.kind is not Kind.LEAF]):
             node.site = Site(node.site.location, _common_module(modules))
         for index, (ours, theirs) in enumerate(pairs):
-            if ours.requires_grad != theirs.requires_grad:
-                has, lacks = ("compiled code", "eager mode") if ours.requires_grad else ("eager mode", "compiled code")
+            if is_detached(ours) != is_detached(theirs):
+                has, lacks = ("compiled code", "eager mode") if is_detached(theirs) else ("eager mode", "compiled code")
                 region.mismatch = f"its output {index} takes a gradient in {has}, and is detached in {lacks}"
                 nodes.leaks.mark(ours, [Leak(node, weights=tuple(_weights_behind(eager, theirs)))])
             # Rounding never moves a float32 result this far, unless the result is nothing but rounding.

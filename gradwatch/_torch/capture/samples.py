@@ -181,6 +181,8 @@ def _dims_to_shrink(node: Node, inputs: Sequence[Tensor]) -> Dims | None:
         shrinks = "not channels"
     if shrinks == "not channels":
         return lambda position, tensor: [dim for dim in range(tensor.dim()) if dim != 1 and not position]
+    if shrinks == "not heads":
+        return lambda position, tensor: [dim for dim in range(tensor.dim()) if dim != tensor.dim() - 3]
     if shrinks == "not space":
         return lambda position, tensor: [] if position else [0, 1]
     if shrinks or all(map(is_inexact, inputs)):

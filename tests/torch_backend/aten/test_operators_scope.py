@@ -126,3 +126,12 @@ def test_a_frozen_encoder_keeps_its_fast_path():
         return model
 
     assert_same_state(trained(), trained(scope="operators", every_n_steps=1))
+
+
+def test_attention_with_shared_key_heads_is_covered(as_if_large):
+    def loss_fn(model, x):
+        query, key, value = model(x).unflatten(-1, (15, 16)).transpose(1, 2).split([9, 3, 3], 1)
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True).square().mean()
+
+    report = gradwatch.check(nn.Linear(8, 15 * 16), loss_fn, torch.randn(2, 12, 8), scope="operators")
+    assert report.coverage == 1 and not report.alerts, str(report)

@@ -12,7 +12,9 @@ import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from functorch.compile import make_boxed_func
 from gradwatch.integrations.lightning import GradWatchCallback
+from torch._dynamo.backends.common import aot_autograd
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.nn.functional import all_gather
@@ -21,7 +23,7 @@ from torch.utils.data import DataLoader
 from torch_cases import Net, net_batches, net_loss
 
 import gradwatch
-from gradwatch._torch.checks import reference
+from gradwatch._torch.checks import operator
 from gradwatch._torch.distributed import ranks
 
 STEPS = 6
@@ -43,6 +45,19 @@ def fsdp(model):
     for part in (model.stem, model.body[3], model):
         fully_shard(part, mesh=mesh)
     return model
+
+
+def compiled_blocks(factor, model):
+    """Each block is compiled and then sharded, as torchtitan does. Its backward graph gives `factor` times too much."""
+
+    def backward(graph, _):
+        return make_boxed_func(lambda *given: [each if each is None else factor * each for each in graph(*given)])
+
+    torch.compiler.reset()
+    model.body[3].compile(
+        backend=aot_autograd(fw_compiler=lambda graph, _: make_boxed_func(graph), bw_compiler=backward)
+    )
+    return fsdp(model)
 
 
 def weights(model):
@@ -173,11 +188,13 @@ def main():
     views = {"gradient_as_bucket_view": True, "find_unused_parameters": True}
     scenario("no_sync and views", loop, lambda model: ddp(model, **views), flip, train_options={"accumulate": True})
     scenario("fsdp", loop, fsdp, flip)
+    scenario("compiled block", loop, partial(compiled_blocks, 1.0))
+    scenario("wrong compiled block", loop, partial(compiled_blocks, 1.09), compare=False)
     scenario("all_gather", loop, ddp, flip, train_options={"loss_fn": gathering})
     scenario("lightning ddp", lightning, lambda: "ddp", flip)
     scenario("lightning fsdp", lightning, pl.strategies.ModelParallelStrategy, flip, train_options={"module": Sharded})
     scenario("budget", loop, ddp, every_n_steps=None)
-    with mock.patch.object(reference, "StepProgram", fail if dist.get_rank() else reference.StepProgram):
+    with mock.patch.object(operator, "StepReplay", fail if dist.get_rank() else operator.StepReplay):
         scenario("failing check", loop, ddp)
     scenario("bypassed", loop, ddp, compare=False, train_options={"loss_fn": lambda m, b: net_loss(m.module, b)})
     scenario("unwrapped", loop, lambda model: model, compare=False)

@@ -70,6 +70,11 @@ def test_ranks_without_a_wrapper_that_drift_apart_are_a_suspicion(ranks):
     assert not ranks[0]["unwrapped"]["alerts"] and ranks[0]["unwrapped"]["codes"] == ["altered_gradient"]
 
 
+def test_a_wrong_kernel_in_a_block_compiled_under_fsdp_is_an_alert(ranks):
+    assert ranks[0]["compiled block"]["unchanged"] and not ranks[0]["compiled block"]["alerts"]
+    assert {alert[0] for alert in ranks[0]["wrong compiled block"]["alerts"]} == {0, 2, 4}
+
+
 def test_a_wrong_reduce_scatter(ranks):
     assert {alert[3] for alert in ranks[0]["reduce-scatter"]["alerts"]} == {"stem.weight", "stem.bias"}
 

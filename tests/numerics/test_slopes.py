@@ -1,0 +1,74 @@
+"""The gradient theorem on plain numpy functions, which round as a kernel of each precision would."""
+
+import numpy as np
+import pytest
+
+from gradwatch._numerics.slopes import judge, within_domain
+
+precisions = pytest.mark.parametrize("bits", [8, 11, 24, 53], ids=["bfloat16", "float16", "float32", "float64"])
+
+
+class Elementwise:
+    def __init__(self, function, derivative, bits, point=None):
+        draws = np.random.default_rng(0).normal(size=(2, 2048))
+        self._function, self._derivative, self.unit, self.seen = function, derivative, 2.0**-bits, []
+        self.point, self.weights = {"x": self.rounded("x", draws[0] if point is None else point)}, draws[1]
+
+    def input_unit(self, name):
+        return self.unit
+
+    def uniform(self, name, seed):
+        return np.random.default_rng(seed + 1).uniform(-1, 1, len(self.point[name]))
+
+    def rounded(self, name, values):
+        mantissas, exponents = np.frexp(values)
+        return np.ldexp(np.round(mantissas / self.unit) * self.unit, exponents)
+
+    def forward(self, moved):
+        self.seen.append({**self.point, **moved}["x"])
+        return self.rounded("", self._function(self.seen[-1]))
+
+    def backward(self, moved):
+        return self.forward(moved), {"x": self.rounded("", self.weights * self._derivative(self.seen[-1]))}
+
+
+FUNCTIONS = {
+    "tanh": (np.tanh, lambda x: 1 - np.tanh(x) ** 2),
+    "cube": (lambda x: x**3, lambda x: 3 * x**2),
+    "relu": (lambda x: x.clip(min=0), lambda x: 1.0 * (x > 0)),
+    "wave": (lambda x: np.sin(5 * x), lambda x: 5 * np.cos(5 * x)),
+}
+
+
+@precisions
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_right_derivative_passes_and_one_that_is_9_percent_off_does_not(name, bits):
+    function, derivative = FUNCTIONS[name]
+    (right,) = judge(Elementwise(function, derivative, bits))
+    assert not (right.kind or right.blind)
+    (wrong,) = judge(Elementwise(function, lambda x: 1.09 * derivative(x), bits))
+    assert wrong.kind and wrong.gap.error == pytest.approx(0.09, abs=0.03)
+
+
+@precisions
+def test_an_unwritten_tail_is_found(bits):
+    (verdict,) = judge(Elementwise(np.sin, lambda x: np.cos(x) * (np.arange(len(x)) < 1920), bits))
+    assert verdict.kind
+
+
+def test_a_slope_that_rounding_hides_is_neither_a_fault_nor_covered():
+    (verdict,) = judge(Elementwise(lambda x: 1e6 + np.sin(x), lambda x: 2 * np.cos(x), 8))
+    assert not verdict.kind and verdict.blind
+
+
+@precisions
+def test_probabilities_stay_probabilities_on_every_path(bits):
+    function = Elementwise(np.log, lambda x: 2 / x, bits, np.random.default_rng(2).uniform(1e-4, 1, 2048))
+    assert judge(function)[0].kind
+    assert np.min(function.seen) > 0 and np.max(function.seen) <= 1
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_move_changes_the_sign_of_an_input_that_has_one(seed):
+    sizes, moves = np.exp(np.random.default_rng(seed).normal(size=(2, 100)))
+    assert (sizes + within_domain(sizes, -9 * moves) > 0).all() and (within_domain(-sizes, 9 * moves) < sizes).all()
