@@ -72,21 +72,6 @@ def language_model(name, batch, length):
     return model.train(), own_loss, {"input_ids": ids, "labels": ids}
 
 
-def tokens(name, batch, length):
-    import transformers
-
-    text = "\n".join(filter(None, (each.__doc__ for each in vars(nn).values())))  # English that is at hand
-    ids = transformers.AutoTokenizer.from_pretrained(name)(text[: 8 * batch * length], return_tensors="pt").input_ids
-    return ids[0, : batch * length].view(batch, length)
-
-
-def language_model(name, batch, length):
-    import transformers
-
-    model, ids = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32"), tokens(name, batch, length)
-    return model.train(), own_loss, {"input_ids": ids, "labels": ids}
-
-
 def distilgpt2(batch=8, length=128):
     return language_model("distilbert/distilgpt2", batch, length)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from gradwatch._core.options import Options
 from gradwatch._core.records import NOT_SELECTED, Skipped
-from gradwatch._numerics.tolerances import COARSEST, precision_name
+from gradwatch._numerics.tolerances import COARSEST, FLOAT32_UNIT, precision_name
 from gradwatch._numerics.verdict import Passed, Unchecked, Verdict
 
 INDEPENDENT_PATHS = ("float64", "cpu", "finite_difference")
@@ -67,5 +67,5 @@ def coverage_of(
 
 def _too_coarse(verdict: Passed) -> str:
     place = f" in {verdict.detail}" if verdict.detail else ""
-    remedy = "Try it in float32." if precision_name(verdict.unit) != "float32" else "Try it on another batch."
+    remedy = "Try it in float32." if verdict.unit > FLOAT32_UNIT else "Try it on another batch."
     return f"rounding{place} is so large that an error of {COARSEST:.0%} would not show. {remedy}"

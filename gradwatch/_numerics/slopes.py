@@ -134,14 +134,17 @@ class _Search:
             steepness *= max(gap.reference_norm / gap.norm, 1)
         if verdict.kind and not steepness:  # a backward pass that gives nothing says nothing of the slope here
             return verdict
+        faults = []
         for factor in (1 / 2, 1 / 8):
             start = {name: self._function.rounded(name, self._point[name] * factor)}
             search = _Search(self._function, start, self._deadline)
             if norm(search._gradients.get(name)) > SATURATED * steepness:
                 there = replace(search._judge([name]), parameter=name)
-                if not there.blind:
+                if there.kind:  # it may still be saturated there
+                    faults.append(there)
+                elif not there.blind:
                     return there
-        return verdict
+        return faults[-1] if faults else verdict
 
     def _judge(self, group: Sequence[str]) -> Compared:
         unit = self._function.unit

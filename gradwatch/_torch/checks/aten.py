@@ -4,13 +4,13 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 from gradwatch._core.causes import Cause
-from gradwatch._core.checks import Request, Result
+from gradwatch._core.checks import Finding, Request, Result
 from gradwatch._numerics.tolerances import precision_name
 from gradwatch._numerics.verdict import Fault
 from gradwatch._torch.aten.confirm import NARROW_SUM
-from gradwatch._torch.aten.judge import CPU_PATH, Judged
+from gradwatch._torch.aten.judge import CPU_PATH, UNDERFLOWS, Judged
 from gradwatch._torch.localize.causes import cause_at, cures, is_closer
-from gradwatch._torch.localize.reach import Bearing, blame, passed_on, unchecked_behind
+from gradwatch._torch.localize.reach import Bearing, blame, in_model_order, passed_on, unchecked_behind
 from gradwatch._torch.recording import Kind, Node, Recording
 
 
@@ -38,8 +38,24 @@ class AtenCheck:
             right: dict[Node, dict[int, object]] | None = {} if judged.is_backward else None
             cause = _cause(recording, calls)
             result.add(blame(recording, request.names, [each for _, each in calls], cause, right))  # type: ignore[arg-type]
+        result.add(_lost_to_underflow(recording, request, bearings))
         result.add(passed_on(recording, request.names, bearings))
         return result
+
+
+def _lost_to_underflow(recording: Recording, request: Request, bearings: list[Bearing]) -> Result:
+    """Underflow is only precision loss, unless it leaves a parameter with no gradient at all."""
+    emptied = [each for each in bearings if each.verdict.detail == UNDERFLOWS and not each.verdict.gap.norm]
+    for node, verdict, _ in sorted(emptied, key=lambda each: -each.node.order):
+        totals = {name: recording.live[recording.parameters[name]].total for name in recording.behind([node])}
+        if names := [
+            name for name, total in totals.items() if name in request.names and total is not None and total == 0
+        ]:
+            faults = [Fault(name, verdict.path, verdict.gap, kind="zero", persistent=True) for name in names]
+            return Result(
+                list(faults), [Finding(in_model_order(recording, faults), cause_at(node, [f"it has {UNDERFLOWS}"]))]
+            )
+    return Result()
 
 
 def _bearings(node: Node, judged: Judged, request: Request) -> Iterator[Bearing]:

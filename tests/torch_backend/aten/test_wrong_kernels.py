@@ -161,3 +161,12 @@ def test_nearest_interpolation_is_healthy_at_any_ratio(mode, shape, size, dtype)
     model = nn.Sequential(nn.Linear(shape[-1], shape[-1]), nn.Upsample(size, mode=mode)).to(dtype)
     report = gradwatch.check(model, lambda m, x: m(x).float().sin().mean(), torch.randn(2, 3, *shape).to(dtype))
     assert not report.alerts and report.coverage == 1, str(report)
+
+
+@pytest.mark.parametrize("scope", ["step", "operators"])
+@pytest.mark.parametrize(("scale", "kinds"), [(1e-9, {"zero"}), (1024.0, set())])
+def test_float16_underflow_that_leaves_no_gradient_is_an_alert(scale, kinds, scope):
+    model, loss_fn, batch = job(nn.GELU, torch.float16)
+    report = gradwatch.check(model, lambda *given: scale * loss_fn(*given) / 512, batch, scope=scope)
+    assert {alert.kind for alert in report.alerts} == kinds, str(report)
+    assert all("a loss scale would prevent" in alert.message for alert in report.alerts)

@@ -70,7 +70,9 @@ def test_views_whose_base_compiled_code_has_detached_are_an_alert(scope):
         return lambda *inputs: [each.detach()[:].requires_grad_() for each in graph(*inputs)]
 
     torch.compiler.reset()
-    model = nn.Sequential(nn.Sequential(nn.Linear(8, 8), nn.Tanh()), nn.Linear(8, 1))
-    model[0].compile(backend=detaching_the_base)
-    watch = repeated(model, lambda model, x: model(x).mean(), torch.randn(16, 8), 2, every_n_steps=1, scope=scope)
-    assert {alert.parameter for alert in watch.alerts} == {"0.0.weight", "0.0.bias"}
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 1))
+    first = torch.compile(lambda x: model[0](x).tanh(), backend=detaching_the_base)
+    watch = repeated(
+        model, lambda model, x: model[1](first(x)).mean(), torch.randn(16, 8), 2, every_n_steps=1, scope=scope
+    )
+    assert {alert.parameter for alert in watch.alerts} == {"0.weight", "0.bias"}
