@@ -11,7 +11,7 @@ from torch import Tensor
 from gradwatch._torch import private
 from gradwatch._torch.tensors import tensors_in
 
-Shrinks = Literal["all", "lookup", "not channels", "not heads", "not space"]
+Shrinks = Literal["all", "features", "lookup", "not channels", "not heads", "not space"]
 Argument = tuple[int, str]
 """A position, and the keyword for it."""
 
@@ -106,6 +106,7 @@ _ROWS = [
     _rows(
         "embedding cross_entropy nll_loss gather take_along_dim index_select index_add scatter_add", shrinks="lookup"
     ),
+    _rows("getitem setitem index_put index_copy embedding_bag scatter scatter_reduce", shrinks="features"),
     _rows("prod cumprod", unobserved=True),
     _rows(
         "view view_as reshape reshape_as flatten unflatten transpose permute t T mT squeeze unsqueeze expand expand_as "

@@ -145,6 +145,8 @@ class Node:
     """The input that it overwrites."""
     view: View | None = None
     """The part of that input that it overwrites."""
+    shapes: dict[int, torch.Size] = field(default_factory=dict)
+    """Of the outputs whose gradient may arrive in the shape of their base."""
     draws: list[Tensor] | None = None
     hides_draws: bool = False
     judged: list["Judged"] = field(default_factory=list)

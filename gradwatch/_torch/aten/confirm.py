@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradwatch._core.errors import attempt, foreign
 from gradwatch._numerics import stability
-from gradwatch._numerics.tolerances import FLOAT16_UNIT, PRECISION_LOSS_LIMIT, floor
+from gradwatch._numerics.tolerances import FLOAT16_UNIT, MARGIN, PRECISION_LOSS_LIMIT, floor
 from gradwatch._numerics.verdict import Compared, Fault, Passed, excused
 from gradwatch._torch.aten import residuals, tiles
 from gradwatch._torch.aten.call import AtenCall
@@ -65,7 +65,7 @@ def _as_narrow_sum(call: AtenCall, fault: Fault, device: torch.device) -> Compar
         error = rest.gap.error
     if rest.gap.error > fault.gap.error / 2:
         return None
-    if fault.gap.error > PRECISION_LOSS_LIMIT:
+    if fault.gap.error > PRECISION_LOSS_LIMIT > MARGIN * fault.noise:  # else the true sum is nearly zero
         return replace(fault, detail=NARROW_SUM)
     return excused(fault, max(floor(fault.unit), 2 * rest.gap.error), precision_loss=True, detail=NARROW_SUM)
 

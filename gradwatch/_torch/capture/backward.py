@@ -100,10 +100,11 @@ class LivePass:
         ends: dict[Node, dict[int, AutogradEdge]] = {}
         owners: dict[AutogradNode | None, Node] = {}
         for function in walk(starts):
-            for number, (node, index) in self._nodes.autograd.marks_on(function):
-                if node in self._live:
-                    ends.setdefault(node, {})[index] = function, number
-                    owners[function] = node
+            marks = self._nodes.autograd.marks_on(function)
+            for number, (node, index) in reversed(marks):
+                # An output that has a mark on its base too gets all its gradient there.
+                if node in self._live and (index not in ends.setdefault(node, {}) or len(marks) > 1):
+                    ends[node][index], owners[function] = (function, number), node
             if owner := owners.get(function):
                 owners |= {following: owner for following, _ in function.next_functions if following not in owners}
                 if self._judge and owner.kind is Kind.OPERATOR and not owner.opaque:
@@ -194,6 +195,7 @@ class LivePass:
         gradient, live, edge = gradients[number], self._live[node], (node, index)
         if gradient is None or self.is_paused or not is_ordinary(gradient):
             return
+        gradient = gradient.reshape(node.shapes[index]) if index in node.shapes else gradient
         live.reached, sent = True, self._sent.pop(edge, None)
         self._waiting.pop(edge, None)
         if (inner := self._inner.pop(edge, None)) is not None:

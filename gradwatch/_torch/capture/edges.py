@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gradwatch._torch import private
 from gradwatch._torch.model import Model
-from gradwatch._torch.operators import Operator
+from gradwatch._torch.operators import Operator, named
 from gradwatch._torch.recording import Edge, Kind, Node
 from gradwatch._torch.tensors import is_inexact, tensors_in
 
@@ -37,7 +37,7 @@ class AutogradEdges:
     def __init__(self, model: Model, view_of: Callable[[Tensor, Tensor], Edge]) -> None:
         """`view_of` records a view of a base that has been written to since the view was made."""
         self._model, self._view_of, self._key = model, weakref.WeakMethod(view_of), object()
-        self._leaves = WeakIdKeyDictionary()
+        self._base_key, self._leaves = object(), WeakIdKeyDictionary()
         self._names = WeakIdKeyDictionary({parameter: name for name, parameter in model.parameters().items()})
 
     def name(self, leaf: Tensor, name: str | None) -> None:
@@ -81,8 +81,12 @@ class AutogradEdges:
     def of_autograd(self, function: AutogradNode, number: int) -> Edge:
         if marks := self.at(function, number):
             return marks[-1]
-        sources: list[Edge | None] = list(self.frontier([(function, number)]))
-        edge = Node(Kind.UNRECORDED, Operator(function.name()), sources=sources, name=_UNSEEN), 0
+        if viewed := private.notes_on(function).get(self._base_key):
+            self._add(function, number, viewed)
+            edge = Node(Kind.OPERATOR, named("view"), viewed[0].site, [viewed]), 0
+        else:
+            sources: list[Edge | None] = list(self.frontier([(function, number)]))
+            edge = Node(Kind.UNRECORDED, Operator(function.name()), sources=sources, name=_UNSEEN), 0
         self._add(function, number, edge)
         return edge
 
@@ -92,6 +96,14 @@ class AutogradEdges:
         if function is None or any(over is None or node.order < over for node, _ in self.at(function, number)):
             return False
         self._add(function, number, edge)
+        # `linear` returns a view of a result that no one else sees. A write to the view sends the gradient around it.
+        base = private.base_of(tensor)
+        is_whole = (
+            base is not None and base.numel() == tensor.numel() and base.is_contiguous() and tensor.is_contiguous()
+        )
+        if base is not None and is_whole and base.grad_fn is not None and not self.marks_on(base.grad_fn):
+            private.notes_on(base.grad_fn).setdefault(self._base_key, edge)
+            edge[0].shapes[edge[1]] = tensor.shape
         return True
 
     def mark_context(self, context: AutogradNode, result: Any, node: Node) -> list[bool]:

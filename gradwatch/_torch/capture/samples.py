@@ -175,7 +175,9 @@ def has_formula(node: Node) -> bool:
 
 def _dims_to_shrink(node: Node, inputs: Sequence[Tensor]) -> Dims | None:
     largest, shrinks = max(each.numel() for each in inputs), node.operator.shrinks
-    if largest <= (SMALL if shrinks else LARGEST_WHOLE) or any(each.layout != torch.strided for each in inputs):
+    if largest <= (LARGEST_WHOLE if shrinks in (None, "features") else SMALL) or any(
+        each.layout != torch.strided for each in inputs
+    ):
         return None
     if node.operator.family == "conv" and operators.argument((6, "groups"), *node.arguments, 1) > 1:
         shrinks = "not channels"
@@ -185,8 +187,8 @@ def _dims_to_shrink(node: Node, inputs: Sequence[Tensor]) -> Dims | None:
         return lambda position, tensor: [dim for dim in range(tensor.dim()) if dim != tensor.dim() - 3]
     if shrinks == "not space":
         return lambda position, tensor: [] if position else [0, 1]
-    if shrinks or all(map(is_inexact, inputs)):
-        return lambda position, tensor: range(tensor.dim())
-    # Indices may point along any dimension but the features'. The CPU refuses those that no longer fit.
-    features = inputs[0].shape[-1:]
-    return lambda position, tensor: [tensor.dim() - 1] if features and tensor.shape[-1:] == features else []
+    if shrinks == "features":  # indices may point along any other dimension; the CPU refuses those that no longer fit
+        features = inputs[0].shape[-1:]
+        return lambda position, tensor: [tensor.dim() - 1] if features and tensor.shape[-1:] == features else []
+    # An unknown operator may not test its indices or lengths, as `ctc_loss` does not.
+    return (lambda position, tensor: range(tensor.dim())) if shrinks or all(map(is_inexact, inputs)) else None

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from gradwatch._core.causes import Cause
 from gradwatch._core.checks import Finding, Request, Result
-from gradwatch._numerics.tolerances import precision_name
-from gradwatch._numerics.verdict import Fault
+from gradwatch._numerics.tolerances import MARGIN, precision_name
+from gradwatch._numerics.verdict import Fault, Passed
 from gradwatch._torch.aten.confirm import NARROW_SUM
 from gradwatch._torch.aten.judge import CPU_PATH, UNDERFLOWS, Judged
 from gradwatch._torch.localize.causes import cause_at, cures, is_closer
@@ -63,6 +63,8 @@ def _bearings(node: Node, judged: Judged, request: Request) -> Iterator[Bearing]
         if request.options.paths == "auto" or request.options.wants(verdict.path):
             if isinstance(verdict, Fault) and not judged.is_backward:
                 verdict = replace(verdict, kind="diverged")
+            elif isinstance(verdict, Passed) and not judged.is_backward and (index or verdict.noise > 1 / MARGIN):
+                verdict = replace(verdict, advisory=verdict.blind)  # a statistic, or a mean that is zero in truth
             yield Bearing(node, verdict, judged.reaches.get(index))
 
 

@@ -1,5 +1,6 @@
 """Carries verdicts on single calls to the parameters that they bear on."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -61,10 +62,14 @@ def _placed(bearing: Bearing) -> Passed:
     assert isinstance(verdict, Passed)
     if not (verdict.blind or verdict.precision_loss):
         return verdict
-    # Such as a bias before BatchNorm: what is zero in truth has no 10% to be off by.
+    # What is zero in truth has no 10% to be off by: a bias before BatchNorm, or the maximum that a softmax subtracts.
     sources = [node.sources[index] for index in inputs or ()]
-    is_zero = bool(sources) and all(each and parameter_of(each[0]) for each in sources) and verdict.noise > 1 / MARGIN
-    if is_zero:
+    is_side_branch = len(sources) < sum(map(bool, node.sources)) and math.isfinite(verdict.noise)
+    if (
+        sources
+        and verdict.noise > 1 / MARGIN
+        and (is_side_branch or all(each and parameter_of(each[0]) for each in sources))
+    ):
         return replace(verdict, advisory=True, precision_loss=False)
     return replace(verdict, detail=", ".join(filter(None, [place_of(node), verdict.detail])))
 

@@ -170,3 +170,37 @@ def test_float16_underflow_that_leaves_no_gradient_is_an_alert(scale, kinds, sco
     report = gradwatch.check(model, lambda *given: scale * loss_fn(*given) / 512, batch, scope=scope)
     assert {alert.kind for alert in report.alerts} == kinds, str(report)
     assert all("a loss scale would prevent" in alert.message for alert in report.alerts)
+
+
+def written_to(x):
+    before = x + 1
+    x[:, :2] = 0.5
+    return before + x.relu_()
+
+
+@pytest.mark.parametrize("scope", ["step", "operators"])
+@pytest.mark.parametrize("write", [torch.relu_, written_to])
+def test_a_linear_layer_whose_output_is_overwritten_is_covered(write, scope):
+    case = job(lambda: Apply(write), torch.float32)
+    report = gradwatch.check(*case, scope=scope)
+    assert report.coverage == 1 and not report.alerts and not report.notices, str(report)
+    with wrong("mm", scaled, torch.float32):
+        alerts = gradwatch.check(*case, scope=scope).alerts
+    assert "0.weight" in {alert.parameter for alert in alerts} and {alert.operation for alert in alerts} == {"linear"}
+
+
+def normalised_twice(x):
+    x = F.layer_norm(F.layer_norm(x, (32,)), (32,))
+    return x - x.mean(-1, keepdim=True)
+
+
+def softmax_by_hand(x):
+    powers = (x - x.amax(-1, keepdim=True)).exp()
+    return powers / powers.sum(-1, keepdim=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("layer", [normalised_twice, softmax_by_hand])
+def test_a_side_result_that_is_zero_in_truth_costs_no_coverage(layer, dtype):
+    report = gradwatch.check(*job(lambda: Apply(layer), dtype))
+    assert report.coverage == 1 and not report.alerts, str(report)
