@@ -1,6 +1,6 @@
 """Counts alerts on healthy training: small models trained until their gradients are noise, and pretrained ones.
 
-usage: python benchmarks/false_alarms.py {soak,optimizers,pretrained} [--device cuda] [--steps N]
+usage: python benchmarks/false_alarms.py {soak,optimizers,pretrained} [--device cuda] [--steps N] [--dtypes NAME ...]
 """
 
 import argparse
@@ -77,7 +77,9 @@ def train(build, device, dtype, steps, rate, optimizer=None, **options):
         suspicions[each["code"]] += each["count"]
     name, checked = getattr(build, "func", build).__name__, watch.state_dict()["checked_steps"]
     label = f"{name} {dtype} {optimizer.__name__ if optimizer else options['scope']}"
-    print(f"{label}: {len(watch.alerts)} alerts in {checked} checked steps, suspicions {dict(suspicions)}", flush=True)
+    coverage = watch.state_dict()["coverage_sum"] / watch.state_dict()["checks"]
+    counts = f"{len(watch.alerts)} alerts in {checked} checked steps, coverage {coverage:.0%}"
+    print(f"{label}: {counts}, suspicions {dict(suspicions)}", flush=True)
     for alert in watch.alerts[:1]:
         print(alert)
     return checked, len(watch.alerts), suspicions["spike"], steps
@@ -87,7 +89,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("group", choices=["soak", "optimizers", "pretrained"])
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--steps", type=int, default=1000, help="for each small model and precision")
+    parser.add_argument("--steps", type=int, default=1000, help="for each model and precision")
+    parser.add_argument("--dtypes", nargs="*", choices=["float32", "bfloat16"], default=["float32", "bfloat16"])
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
@@ -98,11 +101,10 @@ if __name__ == "__main__":
         names = [name for name in torch.optim.__all__ if name[0].isupper() and name not in NEED_OTHER_LOOPS]
         runs = [(cnn, options.steps // 10, 0.02, "step", getattr(torch.optim, name)) for name in names]
     else:
-        builds = partial(models.distilgpt2, 2, 32), partial(models.resnet50, 4, 64), partial(models.distilbert, 2, 32)
-        scopes = ("step", options.steps // 200), ("operators", options.steps // 50)
-        runs = [(build, steps, 5e-5, scope, None) for build in builds for scope, steps in scopes]
+        builds = partial(models.distilbert, 16), partial(models.distilgpt2, 16), partial(models.resnet50, 8)
+        runs = [(build, options.steps, 5e-5, "auto", None) for build in builds]
     results = [
         train(build, options.device, dtype, steps, rate, optimizer, scope=scope)
-        for (build, steps, rate, scope, optimizer), dtype in itertools.product(runs, ("float32", "bfloat16"))
+        for (build, steps, rate, scope, optimizer), dtype in itertools.product(runs, options.dtypes)
     ]
     print("{1} alerts in {0} checked steps; {2} spikes in {3} steps".format(*map(sum, zip(*results, strict=True))))

@@ -95,7 +95,7 @@ def checked(model):
     for _ in range(2):
         torch.manual_seed(0)
         loss_fn(model, None).backward()
-    model.zero_grad()
+        model.zero_grad()
     torch.manual_seed(0)
     report = gradwatch.check(model, loss_fn, None)
     bits = [[each.reshape(-1).view(torch.uint8).tolist() for each in gradients] for gradients in passes[:3]]

@@ -16,6 +16,7 @@ from gradwatch._torch.aten.rules import rule_for
 from gradwatch._torch.tensors import copy_of, is_inexact, uniform
 
 NARROW_SUM = "a sum that is kept in 16 bits"
+MOST_ROLLS = 8
 PARTS = (8, 64)  # a sum is split into so many; into more only if that helped, or if the sum has stopped growing
 
 
@@ -35,8 +36,13 @@ def confirm(call: AtenCall, path: str, unit: float, home: torch.device, device: 
 
 
 def _judged(call: AtenCall, path: str, unit: float, device: torch.device) -> dict[int, Compared]:
-    found = residuals.residuals(call, unit, device)
-    return {index: stability.judge(str(index), path, each, unit) for index, each in found.items()}
+    """One roll may leave a short row, or a single sum, where it was by chance. So a narrow fault gets several."""
+    for rolls in (1, MOST_ROLLS):
+        found = residuals.residuals(call, unit, device, rolls)
+        verdicts = {index: stability.judge(str(index), path, each, unit) for index, each in found.items()}
+        if not any(each.kind and each.excess < MARGIN for each in verdicts.values()):
+            break
+    return verdicts
 
 
 def _repeated(call: AtenCall, **changed: Tensor) -> AtenCall:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from gradwatch._torch.tensors import is_inexact, map_leaves, uniform
 HOST_TILE = 2**17  # numbers; in float64 a few such tiles stay in a core's cache
 DEVICE_TILE = 2**23  # large enough to keep a GPU busy between launches
 SMALL_PRODUCT = 2**22  # multiplications; below this, computing it again is quicker than Freivalds' test
+COORDINATE_ROUNDINGS = 3  # between a grid's value and a pixel's index
 ARITHMETIC_ERROR = 4 * FLOAT32_UNIT  # of the first input, which shows where a float32 formula subtracts it from itself
 
 
@@ -97,18 +98,20 @@ def _score(observed: Tensor, exact: Tensor, unit: float, is_projected: bool) -> 
     return torch.stack([distance, size, across, total, worst])
 
 
-def residuals(call: AtenCall, unit: float, device: torch.device) -> dict[int, Residual]:
+def residuals(call: AtenCall, unit: float, device: torch.device, rolls: int) -> dict[int, Residual]:
     """By output. The exact values are rounded to the output's dtype, since no kernel can do better."""
-    rule, limit = rule_for(call.kernel), 16 * tile_size(device)
+    rule, limit = rule_for(call.kernel), 16 * HOST_TILE if device.type == "cpu" else tile_size(device) // rolls
     first = next(filter(is_inexact, call.inputs)).to_dense().abs().float()
     arithmetic = ARITHMETIC_ERROR * float(torch.where(first < MASKED, first, 0).square().mean().sqrt().nan_to_num(0))
     sums: dict[int, _Sums] = {}
-    for pair in _pairs(call, rule, limit, device, (1, -1), unit):
+    for pair in _pairs(call, rule, limit, device, (-1, *range(1, rolls + 1)), unit):
         output: Any = call.outputs[pair.index]
         observed, exact, *moved = (_real(each, device) for each in (pair.observed, *pair.exact))
         usable = observed.isfinite() & (exact.abs() < MASKED**3)
         shifts = [(each - exact).nan_to_num_(0, 0, 0).square_() for each in moved]
-        noise = torch.maximum(*shifts) + (min(unit, BFLOAT16_UNIT) * exact).square() + arithmetic**2 + UNDERFLOW**2
+        noise = (
+            reduce(torch.maximum, shifts) + (min(unit, BFLOAT16_UNIT) * exact).square() + arithmetic**2 + UNDERFLOW**2
+        )
         rounded = exact if rule.factors else exact.to(output.dtype.to_real()).double()
         shape = pair.observed.shape if rule.factors else output.shape
         squares = observed.square(), exact.square(), (observed - rounded).nan_to_num_(0, 0, 0).square_(), noise
@@ -161,7 +164,7 @@ def _pairs(
     judged = results(call)
     totals: dict[int, list[Tensor]] = {}
     for tile in tiles(call, rule.axes if call.is_dense else None, limit):
-        variants = (widened(tile.call, device, sign, unit) for sign in (0, *jitters))
+        variants = (widened(tile.call, device, jitter, unit) for jitter in (0, *jitters))
         with foreign(f"{call.name} in float64"):
             if rule.factors:
                 products = [rule.factors(each) for each in variants]
@@ -181,17 +184,22 @@ def _pairs(
 
 
 def widened(call: AtenCall, device: torch.device, jitter: int = 0, unit: float = 0.0) -> AtenCall:
-    """With copies of its floats in float64. Its inputs are moved by one rounding in the direction `jitter`."""
+    """With copies of its floats in float64. Each `jitter` moves its inputs by one rounding; its negative, back."""
     rule = rule_for(call.kernel)
 
-    def widen(name: str, sign: int, value: Any) -> Any:
+    def widen(name: str, jitter: int, value: Any) -> Any:
         if isinstance(value, Tensor):
             # A number that lives on the host may be given to a device's kernel as it is.
             value = value if value.is_cpu and not value.dim() else value.to(device)
             if not is_inexact(value) or name == rule.narrow:
                 return value
             wide = value.to(rule.widest.to_complex() if value.is_complex() else rule.widest, copy=True)
-            return _jittered(wide, sign * _input_unit(value, rule, unit), name) if sign else wide
+            if not jitter:
+                return wide
+            size = math.copysign(_input_unit(value, rule, unit), jitter)
+            if name == rule.coordinates:
+                return wide + COORDINATE_ROUNDINGS * size * (1 + wide.abs())
+            return _jittered(wide, size, (name, abs(jitter)))
         if isinstance(value, torch.dtype) and (value.is_floating_point or value.is_complex):
             return rule.widest.to_complex() if value.is_complex else rule.widest
         return device if isinstance(value, torch.device) else value
@@ -206,11 +214,11 @@ def _input_unit(tensor: Tensor, rule: Rule, unit: float) -> float:
     return tolerances.jitter(unit if rule.family else torch.finfo(tensor.dtype).eps / 2)
 
 
-def _jittered(values: Tensor, size: float, name: str) -> Tensor:
+def _jittered(values: Tensor, size: float, seed: object) -> Tensor:
     """Masks stay as they are, and a probability stays one: a device's kernel may end the process otherwise."""
     if values.layout != torch.strided:
         return values
-    factors = 1 + size * uniform(values, name).to(values.dtype.to_real())
+    factors = 1 + size * uniform(values, seed).to(values.dtype.to_real())
     sizes = values.abs()
     stays = (sizes > MASKED) | ((sizes <= 1) & (sizes * factors > 1))
     return values.mul_(torch.where(stays, 1, factors))

@@ -25,6 +25,8 @@ class Rule:
     """How many of the first outputs are results. The rest are scratch space, which may be left unwritten."""
     narrow: str | None = None
     """An argument that is only looked up in, or not read at all, and so need not be widened."""
+    coordinates: str | None = None
+    """An argument that is shifted and scaled to pixels, and so rounds absolutely. Results jump between pixels."""
     widest: torch.dtype = torch.float64
     axes: tiles.Axes | None = None
     family: str | None = None
@@ -97,6 +99,7 @@ _ROWS = [
         + f" {_NEAREST}",
         axes=tiles.samples,
     ),
+    _rows(_both_passes("grid_sampler_2d grid_sampler_3d cudnn_grid_sampler"), coordinates="grid"),
     # In float64 they compute their indices in float64 too, and pick other pixels.
     _rows(_NEAREST, widest=torch.float32),
     _rows("embedding", reference=formulas.embedding, narrow="weight"),

@@ -96,7 +96,7 @@ class OperatorCheck:
         judge = self._judge_against(call, exact, path, call.compared if is_live else call.wanted)
         verdicts = judge((call.outgoing or {}) if is_live else repeat())
         if not any(each.kind for each in verdicts):
-            return [_as_precision_loss(each) for each in verdicts], None
+            return [_as_passed(call, each) for each in verdicts], None
         if call.hooked:
             return verdicts, hook_cause(call)
         if is_live and not any(each.kind for each in judge(repeat())):
@@ -104,9 +104,7 @@ class OperatorCheck:
         if self._has_wrong_kernel(recording, node):
             return [], None
         if not (node.opaque or self._path.dtype is None or _must_keep_its_digits(node)):
-            return [
-                excused(each, floor(node.unit), precision_loss=True) if each.kind else each for each in verdicts
-            ], None
+            return [_as_passed(call, each) for each in verdicts], None
         first = next(int(each.parameter) for each in verdicts if each.kind)
         details = cures(call, is_closer(call, first))
         return _with_persistence(verdicts, True), cause_at(node, details, bundle.of_call(call, "float64"))
@@ -147,10 +145,12 @@ def _must_keep_its_digits(node: Node) -> bool:
     return node.operator.elementwise and not node.operator.saturates and node.unit <= FLOAT32_UNIT
 
 
-def _as_precision_loss(verdict: Compared) -> Compared:
-    """Its kernels limit what could have been seen, and this only says that digits were lost between them."""
-    assert isinstance(verdict, Passed)
-    return replace(verdict, precision_loss=verdict.blind) if verdict.blind else verdict
+def _as_passed(call: Call, verdict: Compared) -> Passed:
+    """Its kernels decide what is covered, if they could be judged. This only says that digits were lost among them."""
+    # Cutting a corner out may itself make a sum cancel.
+    is_lossy = bool(verdict.kind or verdict.blind) and (call.whole or bool(call.compared))
+    passed = excused(verdict, verdict.allowance, precision_loss=is_lossy)
+    return replace(passed, advisory=not call.node.opaque)
 
 
 def _with_persistence(verdicts: list[Compared], persistent: bool) -> list[Compared]:

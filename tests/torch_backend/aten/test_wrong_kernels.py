@@ -204,3 +204,11 @@ def softmax_by_hand(x):
 def test_a_side_result_that_is_zero_in_truth_costs_no_coverage(layer, dtype):
     report = gradwatch.check(*job(lambda: Apply(layer), dtype))
     assert report.coverage == 1 and not report.alerts, str(report)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_grid_sampling_is_healthy_where_rounding_picks_another_pixel(mode, dtype):
+    model = nn.ParameterList([torch.randn(2, 3, 5, 20), torch.rand(2, 30, 30, 2) * 2 - 1]).to(dtype)
+    report = gradwatch.check(model, lambda m, _: F.grid_sample(*m, mode, align_corners=False).float().sin().sum(), None)
+    assert not report.alerts, str(report)
