@@ -20,6 +20,8 @@ class Trait(enum.Enum):
     SUMS = enum.auto()
     """Its forward pass adds up the values of its first input, or their powers."""
     SUMS_EXPONENTIALS = enum.auto()
+    SYMMETRIC = enum.auto()
+    """It reads half of a symmetric matrix, and shares the gradient between both halves."""
     STATISTICS = enum.auto()
     """Its inputs from the fourth on are running statistics."""
     INDEXED = enum.auto()
@@ -59,8 +61,9 @@ _NAMES = {
     Trait.CUDNN_SWITCH: _CUDNN,
     Trait.VENDOR_KERNEL: f"""{_CUDNN} FullyConnected Activation LeakyReLU LRN LayerNorm softmax log_softmax
         SoftmaxOutput SoftmaxActivation Concat elemwise_add add_n transpose slice RNN _contrib_BatchNormWithReLU""",
-    Trait.SUMS: "sum mean norm nansum Pooling _np_sum _npi_mean _np_cumsum",
+    Trait.SUMS: "sum mean norm nansum _np_sum _npi_mean _np_cumsum",
     Trait.SUMS_EXPONENTIALS: "softmax log_softmax",
+    Trait.SYMMETRIC: "_linalg_potrf _linalg_syevd _npi_cholesky",
     Trait.STATISTICS: _BATCH_NORMS,
     Trait.INDEXED: """take batch_take pick gather_nd SequenceMask SequenceLast SequenceReverse CTCLoss
         softmax_cross_entropy""",

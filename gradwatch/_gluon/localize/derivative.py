@@ -17,11 +17,11 @@ from gradwatch._gluon.replay.kernels import FLOAT64, TRAINING, Kernels
 from gradwatch._numerics import slopes
 from gradwatch._numerics.gap import norm
 from gradwatch._numerics.intent import Line
-from gradwatch._numerics.tolerances import MASKED
+from gradwatch._numerics.tolerances import FLOAT32_UNIT, MASKED
 from gradwatch._numerics.verdict import Compared
 
 SHIFT = 1e-4  # off the real values, which often sit exactly on a kink
-LOST = 1e-13  # of the inputs: float64 cannot show a smaller change, as that of a saturated softmax
+LOST = 1e-14  # of the incoming gradient: float64 cannot show a smaller change, as that of a saturated softmax
 
 PASSES_ON = "its forward pass is, piece by piece, the identity or a constant"
 _JUMPS = "its forward pass jumps"
@@ -43,9 +43,13 @@ def judge_formula(kernels: Kernels, step: OperatorBackward) -> Derivative:
     call = step.call
     inputs = [_shifted(each, at) if at in step.gradients else each for at, each in enumerate(step.inputs)]
     function = CallFunction(kernels, replace(step, inputs=inputs), FLOAT64)
-    largest = max(abs(each).max(initial=1) for each in function.point.values())
-    rounding = LOST * largest * norm(function.weights)
-    verdicts = [each for each in slopes.judge(function) if not 0 < each.gap.norm + each.gap.reference_norm < rounding]
+    lost = LOST * norm(function.weights)
+    verdicts = [each for each in slopes.judge(function) if not (each.kind and each.gap.distance < lost)]
+    if any(each.kind or each.blind for each in verdicts):
+        # In float64, GELU and its like are only as accurate as float32, so they need its longer paths.
+        function.unit = FLOAT32_UNIT
+        passes = {each.parameter: each for each in slopes.judge(function) if not (each.kind or each.blind)}
+        verdicts = [passes.get(each.parameter, each) for each in verdicts]
     if not any(each.kind for each in verdicts):
         return Derivative(verdicts)
     details = ["its backward pass is not the derivative of its forward pass, in float64 too"]
@@ -92,10 +96,9 @@ def _intent(step: OperatorBackward, function: CallFunction, wrong: Sequence[str]
 
 
 def _shifted(array: Array, position: int) -> Array:
-    """Zeros move by a typical size, and masks stay."""
+    """Values shrink and zeros grow, which keeps a probability one. Masks stay."""
     values = arrays.flat(array)
     sizes = np.where(abs(values) < MASKED, abs(values), 0)
-    sizes = np.where(values == 0, slopes.typical_size(sizes), sizes)
-    draws = arrays.generator("shift", position).uniform(-1, 1, len(values))
-    move = SHIFT * sizes * (draws + np.sign(draws)) / 2
-    return arrays.shaped_like(values + move, array, np.float64)
+    sizes = np.where(values == 0, slopes.typical_size(sizes), -sizes * np.sign(values))
+    draws = arrays.generator("shift", position).uniform(0.5, 1, len(values))
+    return arrays.shaped_like(values + SHIFT * sizes * draws, array, np.float64)

@@ -4,12 +4,12 @@ A verdict is named by the position of the input whose gradient it judges, or as 
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
-from gradwatch._core.errors import attempt
+from gradwatch._core.errors import NotCheckable
 from gradwatch._gluon import arrays, operators
 from gradwatch._gluon.capture.private import Array
 from gradwatch._gluon.operators import Trait
@@ -26,8 +26,7 @@ PATH = "float64"
 OUTPUT = "output"
 NARROW_SUM = "a sum that is kept in 16 bits"
 SHRINKINGS = (2**-1, 2**-3, 2**-6, 2**-12)  # of the inputs, to leave a function's flat part
-PARTS = (8, 64)  # the terms of a sum are thinned out by so much
-JUDGED_PARTS = 8
+PARTS = 8  # the terms of a sum are thinned out by so much
 
 Results = dict[str, Array]
 
@@ -42,9 +41,8 @@ def judge_operator(kernels: Kernels, step: OperatorBackward, settings: Settings 
         verdicts = run.verdicts()
         for name, verdict in verdicts.items():
             if verdict.kind or verdict.blind:
-                verdicts[name] = attempt(partial(_where_larger, run, verdict)) or verdict
-            if isinstance(fault := verdicts[name], Fault):
-                verdicts[name] = attempt(partial(_as_narrow_sum, run, fault)) or fault
+                with suppress(NotCheckable):  # the kernel may refuse other values
+                    verdicts[name] = _where_larger(run, verdict) or _as_narrow_sum(run, verdict)
     return list(verdicts.values())
 
 
@@ -95,8 +93,7 @@ def _moved(array: Array, size: float, name: str) -> Array:
 
 def _judged(observed: Results, exact: Sequence[Results], unit: float) -> dict[str, Compared]:
     """`exact` holds the float64 results, and then those for each jitter."""
-    with np.errstate(all="ignore"):
-        return {name: _verdict(name, observed[name], [each[name] for each in exact], unit) for name in exact[0]}
+    return {name: _verdict(name, observed[name], [each[name] for each in exact], unit) for name in exact[0]}
 
 
 def _verdict(name: str, result: Array, references: Sequence[Array], unit: float) -> Compared:
@@ -111,9 +108,11 @@ def _verdict(name: str, result: Array, references: Sequence[Array], unit: float)
     exact = np.where(is_representable, exact, 0)
     observed = np.where(is_representable & np.isfinite(observed), observed, 0)
     noise = (unit * exact) ** 2 + max(float(limits.smallest_subnormal), UNDERFLOW) ** 2 * (exact != 0)
-    shifts = [np.nan_to_num(each - exact, posinf=0, neginf=0) ** 2 * is_representable for each in moved]
-    noise += np.max(shifts, axis=0, initial=0)
-    squares = exact**2, (observed - exact) ** 2, noise
+    error = (observed - exact) ** 2
+    if shifts := [np.nan_to_num(each - exact, posinf=0, neginf=0) ** 2 * is_representable for each in moved]:
+        # At a tie only one of the two jitters moves the result. That explains an error in that place, and no other.
+        noise += error.clip(np.minimum(*shifts), np.maximum(*shifts))
+    squares = exact**2, error, noise
     profiles = (Profile.of(each.reshape(result.shape)) for each in squares)
     return stability.judge(name, PATH, Residual(norm(observed), *profiles), unit)
 
@@ -140,18 +139,19 @@ def _livelier(run: _Run) -> Iterator[_Run]:
         yield run.at({}, {at: each / largest for at, each in step.incoming.items()})
 
 
-def _as_narrow_sum(run: _Run, fault: Fault) -> Compared | None:
+def _as_narrow_sum(run: _Run, fault: Compared) -> Compared:
     """An error that goes when only a few of the terms are summed is the accumulator's."""
-    if run.unit != FLOAT16_UNIT or run.step.call.is_users:
-        return None
-    for count in PARTS:
-        parts = [_thinned(run, count, part).verdicts()[fault.parameter] for part in range(JUDGED_PARTS)]
-        if any(each.kind for each in parts):
-            continue
-        if fault.gap.error > PRECISION_LOSS_LIMIT:
-            return replace(fault, detail=NARROW_SUM)
-        return excused(fault, max(each.allowance for each in parts), precision_loss=True, detail=NARROW_SUM)
-    return None
+    if not isinstance(fault, Fault) or run.unit != FLOAT16_UNIT or run.step.call.is_users:
+        return fault
+    is_alert = fault.gap.error > PRECISION_LOSS_LIMIT
+    # A sum that has stopped growing may be far off in its parts too.
+    count = PARTS**2 if is_alert else PARTS
+    rest = max(_thinned(run, count, part).verdicts()[fault.parameter].gap.error for part in range(PARTS))
+    if rest > fault.gap.error / 2:
+        return fault
+    if is_alert:
+        return replace(fault, detail=NARROW_SUM)
+    return excused(fault, max(floor(run.unit), 2 * rest), precision_loss=True, detail=NARROW_SUM)
 
 
 def _thinned(run: _Run, count: int, part: int) -> _Run:

@@ -5,8 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
-from gradwatch._gluon import arrays
+from gradwatch._gluon import arrays, operators
 from gradwatch._gluon.capture.private import Array
+from gradwatch._gluon.operators import Trait
 from gradwatch._gluon.replay.engine import OperatorBackward
 from gradwatch._gluon.replay.kernels import Kernels, Settings
 from gradwatch._numerics.gap import Gradients, Vector
@@ -35,6 +36,9 @@ class CallFunction:
         return arrays.generator(name, seed).uniform(-1, 1, len(self.point[name]))
 
     def rounded(self, name: str, values: Vector) -> Vector:
+        if operators.has(self._call.operator, Trait.SYMMETRIC):
+            matrices = values.reshape(self._inputs[0].shape)
+            values = (matrices + matrices.swapaxes(-1, -2)).ravel() / 2
         values = values.astype(self._inputs[int(name)].dtype, copy=False).astype(np.float64, copy=False)
         return np.where(abs(self._masks[name]) < MASKED, values, 0) if name in self._masks else values
 

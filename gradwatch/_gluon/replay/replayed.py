@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import mxnet as mx
+import numpy as np
 
 from gradwatch._core.checks import Result
 from gradwatch._core.records import Notice, list_names
@@ -24,6 +25,7 @@ def replay_of(recording: Recording) -> Iterator[Replay]:
     with (
         mx.util.np_array(False),
         mx.np_shape(recording.numpy_shapes),
+        np.errstate(all="ignore"),  # masks are infinite
         on_copies() if runs_user_code else nullcontext(),
         arrays.kernel_errors("the replay"),
     ):

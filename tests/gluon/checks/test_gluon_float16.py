@@ -9,6 +9,8 @@ from mxnet.gluon import nn
 
 import gradwatch
 from gradwatch._gluon.capture import private
+from gradwatch._gluon.replay.engine import Replay
+from gradwatch._gluon.replay.kernels import FLOAT64
 
 ROWS = 128
 
@@ -79,26 +81,48 @@ def test_an_operator_of_mxnets_that_is_nine_percent_off_is_an_alert(monkeypatch,
     assert "is wrong in float16" in alert.message
 
 
-@pytest.mark.parametrize("is_forward", [False, True])
-def test_one_wrong_row_is_an_alert_though_no_parameter_shows_it(monkeypatch, is_forward):
-    """The fault is put into the replays of MXNet's sine."""
+def spoil_in_replays(monkeypatch, operator, spoil):
+    """MXNet's own kernels cannot be changed for training itself."""
     invoke = private.invoke
 
-    def wrong_in_one_row(name, inputs, *rest):
-        outputs = invoke(name, inputs, *rest)
-        if name != "sin" or outputs[0].dtype != np.float16:
-            return outputs
-        row = (nd.arange(4096).reshape(-1, 1) == 70).astype("float16")
-        held = nd.stop_gradient(outputs[0])
-        return [outputs[0] + row * (held if is_forward else outputs[0] - held) / 4]
+    def spoiled(name, *arguments):
+        outputs = invoke(name, *arguments)
+        return [spoil(outputs[0])] if name == operator and outputs[0].dtype == np.float16 else outputs
 
-    monkeypatch.setattr(private, "invoke", wrong_in_one_row)
+    monkeypatch.setattr(private, "invoke", spoiled)
+
+
+@pytest.mark.parametrize("is_forward", [False, True])
+def test_one_wrong_row_is_an_alert_though_no_parameter_shows_it(monkeypatch, is_forward):
+    row = (nd.arange(4096).reshape(-1, 1) == 70).astype("float16")
+
+    def wrong_in_one_row(output):
+        held = nd.stop_gradient(output)
+        return output + row * (held if is_forward else output - held) / 4
+
+    spoil_in_replays(monkeypatch, "sin", wrong_in_one_row)
     report = gradwatch.check(*in_float16(nn.HybridLambda("sin"), width=32, rows=4096, weight=0.1))
     (alert,) = report.alerts
     assert alert.operation == "sin"
     assert "is wrong in float16, in row 70 of 4096" in alert.message
     assert ("its forward pass" in alert.message) == is_forward
     assert "the figures are those of this operator's result" in alert.message
+
+
+def test_near_ties_in_max_pooling_hide_no_fault(monkeypatch):
+    spoil_in_replays(monkeypatch, "Pooling", lambda output: output + 0.09 * (output - nd.stop_gradient(output)))
+    # Training did not have that fault, so the sum of the operators must not have it either.
+    monkeypatch.setattr(Replay, "stepwise", property(lambda replay: replay.reference(lambda call: FLOAT64)))
+    (alert,) = gradwatch.check(*in_float16(nn.HybridLambda(pooled), width=16, rows=2048)).alerts
+    assert alert.operation == "Pooling"
+
+
+def test_wrong_rows_of_a_small_softmax_are_not_taken_for_its_accumulator(monkeypatch):
+    kept = (nd.arange(12).reshape(-1, 1) < 11).astype("float16")
+    spoil_in_replays(monkeypatch, "log_softmax", lambda output: output * kept)
+    net, _, x = in_float16(nn.HybridLambda("log_softmax"), rows=12)
+    (alert,) = gradwatch.check(net, lambda net, x: net(x)[:11], x).alerts
+    assert "its forward pass is wrong in float16, in row 11 of 12" in alert.message
 
 
 def test_a_long_softmax_is_precision_loss_that_names_it():
@@ -110,6 +134,12 @@ def test_a_long_softmax_is_precision_loss_that_names_it():
     assert "a sum that is kept in 16 bits" in notice
 
 
+def test_a_long_sum_of_either_sign_is_no_alert():
+    """Its error grows only with the root of its length."""
+    net, _, x = in_float16(nn.HybridLambda("cumsum"), width=30000, rows=2)
+    assert not gradwatch.check(net, lambda net, x: net(x).reshape(-1)[:100], x, paths=["float64"]).alerts
+
+
 def test_a_sum_that_has_lost_over_half_is_an_alert():
     (alert,) = gradwatch.check(*in_float16(nn.HybridLambda("norm"), width=64, rows=1024, weight=0.01)).alerts
     assert alert.operation == "norm"
@@ -117,13 +147,7 @@ def test_a_sum_that_has_lost_over_half_is_an_alert():
 
 
 def test_a_fault_in_a_long_sum_is_not_taken_for_its_accumulator(monkeypatch):
-    invoke = private.invoke
-
-    def too_large(name, inputs, *rest):
-        outputs = invoke(name, inputs, *rest)
-        return [outputs[0] * 1.09] if name == "softmax" and outputs[0].dtype == np.float16 else outputs
-
-    monkeypatch.setattr(private, "invoke", too_large)
+    spoil_in_replays(monkeypatch, "softmax", lambda output: output * 1.09)
     (alert,) = gradwatch.check(*in_float16(nn.HybridLambda("softmax"), width=600, rows=4, weight=100)).alerts
     assert "its forward pass is wrong in float16" in alert.message
 
