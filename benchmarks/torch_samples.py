@@ -1,6 +1,6 @@
 """Runs gradwatch over PyTorch's own operator and module samples, and lists every alert and changed bit.
 
-usage: python benchmarks/torch_samples.py [--samples N] [--dtypes NAME ...] [--only NAME ...]
+usage: python benchmarks/torch_samples.py [--samples N] [--dtypes NAME ...] [--as-if-large] [--only NAME ...]
 Needs `expecttest`, which PyTorch's test data imports.
 """
 
@@ -17,6 +17,8 @@ from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import gradwatch
+from gradwatch._torch.aten import residuals, tiles
+from gradwatch._torch.capture import samples as line_samples
 
 
 class Sample(nn.Module):
@@ -79,7 +81,7 @@ def is_trainable(model):
     return True
 
 
-def checked(model):
+def checked(model, scope):
     """The report, and whether the gradients of the checked pass differ from those of two equal bare ones."""
     passes = []
 
@@ -88,7 +90,8 @@ def checked(model):
         return weighted_sum(model, None)
 
     def note(gradient):
-        passes[-1].append(gradient.detach().to_dense().resolve_conj().contiguous().clone())
+        if gradient is not None:
+            passes[-1].append(gradient.detach().to_dense().resolve_conj().contiguous().clone())
 
     for parameter in model.parameters():
         parameter.register_hook(note)
@@ -97,9 +100,13 @@ def checked(model):
         loss_fn(model, None).backward()
         model.zero_grad()
     torch.manual_seed(0)
-    report = gradwatch.check(model, loss_fn, None)
+    report = gradwatch.check(model, loss_fn, None, scope=scope)
     bits = [[each.reshape(-1).view(torch.uint8).tolist() for each in gradients] for gradients in passes[:3]]
     return report, bits[0] == bits[1] != bits[2]
+
+
+def in_thirds(call, axes, limit):
+    return tiles.tiles(call, axes, max(each.numel() for each in call.tensors) // 3 + 1)
 
 
 def kind_of(reason):
@@ -110,9 +117,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=3, help="for each operator or module, and dtype")
     parser.add_argument("--dtypes", nargs="*", default=["float32", "bfloat16", "float16"])
+    parser.add_argument("--as-if-large", action="store_true", help="through tiles, Freivalds' test and corners")
     parser.add_argument("--only", nargs="*", help="names to run, with their full reports")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    if options.as_if_large:
+        residuals.tiles, residuals.SMALL_PRODUCT, line_samples.SMALL = in_thirds, 0, 16
     totals, outcomes = Counter(), defaultdict(Counter)
     dtypes = [getattr(torch, name) for name in options.dtypes]
     for source, dtype in itertools.product((operator_samples, module_samples), dtypes):
@@ -121,7 +131,7 @@ def main():
             if (options.only and name not in options.only) or not is_trainable(model):
                 continue
             try:
-                report, changes_bits = checked(model)
+                report, changes_bits = checked(model, "operators" if options.as_if_large else "auto")
             except Exception as error:
                 print(f"{name} {dtype}: {error!r}"[:200], flush=True)
                 continue

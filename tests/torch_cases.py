@@ -82,6 +82,13 @@ def left_padded_attention(x):
     return F.scaled_dot_product_attention(*[x.view(2, 2, 8, 16)] * 3, attn_mask=mask).flatten(0, 2)
 
 
+def overwriting(x):
+    """torch sends gradient to the rows that were overwritten, in every precision."""
+    grid = torch.zeros_like(x)
+    grid[torch.arange(len(x)) // 2] = x
+    return grid
+
+
 def regression(model, batch):
     return F.mse_loss(model(batch[0]), batch[1])
 

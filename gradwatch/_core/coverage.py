@@ -56,11 +56,10 @@ def coverage_of(
             covered.add(name)
     smallest: dict[str, float] = {}
     for each in limits:
-        if each.parameter in covered:
+        # A formula is tested in float64, whatever training uses.
+        if each.parameter in covered and (each.unit >= FLOAT32_UNIT or each.path != "finite_difference"):
             precision = precision_name(each.unit)
             smallest[precision] = max(smallest.get(precision, 0.0), each.allowance)
-    if len(smallest) > 1:
-        smallest.pop("float64", None)  # finite differences are taken in it, whatever training uses
     uncovered = [Skipped(reason, None, tuple(names)) for reason, names in missing.items()]
     return Coverage(len(covered), uncovered, smallest)
 

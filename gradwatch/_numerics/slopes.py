@@ -30,7 +30,8 @@ MOST_SECONDS = 60.0  # well under the time for which other ranks wait
 SIGNAL = 200  # the change that a path aims for, over the rounding of the result
 LEAST_MOVE = 32  # rounding units of an input; a path that must be shorter moves fewer of its numbers instead
 LONGEST = 64.0  # times an input's typical size
-REFUTED = 0.75  # the share of a suspected fault that may be left on a shorter path
+CONFIRMED = 0.6  # the share of a fault's error that a shorter path must show too, as a fault
+REFUTED = 0.75  # the share that may be left on one that passes
 SATURATED = 30  # how many times steeper a saturated function is at smaller inputs
 
 
@@ -199,9 +200,14 @@ class _Search:
             # A fault is the same on shorter paths, where curvature, kinks and rounding are not.
             random, aligned = self._round(group, length / (2 if self._function.unit >= FLOAT32_UNIT else 30), seeds)
             suspects = [(long, short) for long, short in zip(first, (random, aligned), strict=True) if long.kind]
-            if random.kind or aligned.kind:
-                return suspects[0][0]
-            if any(short.gap.error > REFUTED * long.gap.error for long, short in suspects):
+            for long, short in suspects:
+                if short.kind and short.gap.error > CONFIRMED * long.gap.error:
+                    return long
+            if (
+                random.kind
+                or aligned.kind
+                or any(short.gap.error > REFUTED * long.gap.error for long, short in suspects)
+            ):
                 return None
         if is_suspect or random.gap.error > max(self._floor, 2 * random.noise):  # too much to rule a fault out
             return random

@@ -1,5 +1,6 @@
 """The one table of what is known about torch's operators."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
@@ -37,8 +38,8 @@ class Operator:
     """Along which dimensions its formula stays the same on a corner of its inputs. A lookup's indices wrap around."""
     saturates: bool = False
     """Its backward pass works from a rounded output, and so loses a derivative near zero."""
-    unobserved: bool = False
-    """It would round in another way under a dispatch mode, so it is judged as a whole."""
+    unobserved_from: float = math.inf
+    """Given this many tensors, it would round in another way under a dispatch mode, so it is judged as a whole."""
     moves: bool = False
     """It only selects, copies or reshapes."""
     cast: bool = False
@@ -107,7 +108,8 @@ _ROWS = [
         "embedding cross_entropy nll_loss gather take_along_dim index_select index_add scatter_add", shrinks="lookup"
     ),
     _rows("getitem setitem index_put index_copy embedding_bag scatter scatter_reduce", shrinks="features"),
-    _rows("prod cumprod", unobserved=True),
+    _rows("prod cumprod", unobserved_from=1),
+    _rows("masked_fill", unobserved_from=3),
     _rows(
         "view view_as reshape reshape_as flatten unflatten transpose permute t T mT squeeze unsqueeze expand expand_as "
         "contiguous clone split split_with_sizes chunk unbind narrow select getitem cat concat stack movedim swapaxes "

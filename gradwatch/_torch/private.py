@@ -23,6 +23,8 @@ __all__ = ["TorchDispatchMode", "tree_flatten", "tree_leaves", "tree_unflatten"]
 # The attributes that are patched, as "owner:name".
 ENGINE = "torch.autograd:_engine_run_backward"
 """Called as (roots, root gradients, retain_graph, create_graph, inputs, ..., accumulate_grad=)."""
+FSDP_IDENTITY = "RegisterPostBackwardFunctionBackward"
+"""The autograd node through which FSDP2 passes a block's inputs, each unchanged, to hear of its backward pass."""
 FUNCTION_CONTEXT = "torch.autograd.function.BackwardCFunction:__init__"
 """Each `Function.apply` makes its context, and only then looks up `forward`. Users often bind `apply` at import, and
 from torch 2.14 it is written in C++, so it cannot be patched itself."""

@@ -123,3 +123,18 @@ def test_a_check_that_runs_out_of_memory_frees_what_it_took(monkeypatch):
         model, lambda m, b: (taken and taken[-1]() is not None and 1 / 0) or regression(m, b), batch, 3, every_n_steps=1
     )
     assert len(taken) == 3 and "out of memory" in watch.notices[0]
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [lambda x: x * x.prod(-1, keepdim=True), lambda x: x.cumprod(-1), lambda x: x.masked_fill(x > 0, x.mean())],
+    ids=["prod", "cumprod", "masked_fill"],
+)
+def test_formulas_that_notice_a_dispatch_mode_keep_their_bits(layer):
+    trained = []
+    for options in ({}, {"every_n_steps": 1}):
+        torch.manual_seed(0)
+        model, loss_fn, batch = around(layer)
+        repeated(model, loss_fn, batch, 4, **options)
+        trained.append(model)
+    assert_same_state(*trained)

@@ -95,3 +95,12 @@ def test_a_fused_loss_in_16_bits_shows_an_error_of_9_percent(corrupt, margin, dt
     report = gradwatch.check(model.to(dtype), lambda m, b: 1024 * loss(m(b)).float(), torch.eye(64, dtype=dtype))
     assert {alert.operation for alert in report.alerts} == ({"Kernel"} if corrupt else set()), str(report)
     assert report.coverage == 1, str(report)
+
+
+@pytest.mark.parametrize("rows", [4, 32, 1024])
+def test_a_loss_at_its_very_minimum_is_not_blamed_for_its_curvature(rows):
+    def loss_fn(model, batch):
+        return F.mse_loss(model(batch), model(batch).detach()) + model(batch).sum()
+
+    report = gradwatch.check(nn.Linear(4, 4), loss_fn, torch.randn(rows, 4))
+    assert not report.alerts and report.coverage == 1, str(report)

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint
 
 from gradwatch._core.patch import patched
@@ -91,3 +93,37 @@ def test_step_hooks_run_in_the_order_of_their_tables():
     table.move_to_end(next(iter(table)))
     optimizer.step()
     assert calls == ["b", "a"]
+
+
+def test_the_dispatch_stack_can_be_set_without_entering_a_mode():
+    seen = []
+
+    class Noting(private.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(private.named_arguments(func, args, kwargs or {}))
+            return func(*args, **kwargs or {})
+
+    x, mode = torch.ones(2), Noting()
+    private.set_dispatch_modes([mode])
+    try:
+        stack, _ = private.dispatch_modes(), torch.add(x, x, alpha=3)
+    finally:
+        private.set_dispatch_modes([])
+    x.sin()
+    assert stack == [mode] and [list(each) for each in seen] == [["self", "other", "alpha"]]
+
+
+def test_a_compiled_graph_shows_its_calls_and_the_gradients_that_it_returns():
+    graphs, returned = [], []
+
+    def forward_compiler(graph, _):
+        return make_boxed_func(lambda *given: (graphs.append(private.running_graph()), graph(*given))[1])
+
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: x.sin() * x.detach(), backend=aot_autograd(fw_compiler=forward_compiler))
+    x = torch.ones(2, requires_grad=True)
+    output = compiled(x)
+    private.after_backward_of(output.grad_fn, lambda sent, _: returned.extend(each.clone() for each in sent))
+    output.sum().backward()
+    assert graphs[0] >= {"sin", "detach"} and private.running_graph() is None
+    assert torch.equal(*returned, x.grad)

@@ -4,7 +4,7 @@ import logs
 import torch
 from loops import codes
 from torch import nn, optim
-from torch_cases import Net, found, in_stem, net_batches, net_loss
+from torch_cases import Net, found, in_stem, net_batches, net_loss, overwriting
 
 import gradwatch
 
@@ -85,7 +85,7 @@ def test_a_parameter_outside_the_model_is_checked():
     model, temperature = nn.Linear(6, 3), torch.ones(3, requires_grad=True)
     optimizer = optim.SGD([*model.parameters(), temperature], 0.01)
     with gradwatch.watch(model, optimizer) as watch:
-        (model(torch.ones(6)) * torch.ldexp(temperature, torch.tensor([-1, -1, -1]))).sum().backward()
+        (model(torch.ones(6)) * overwriting(temperature)).sum().backward()
         optimizer.step()
     assert [alert.parameter for alert in watch.alerts] == ["parameter 0 outside the model [3]"]
 

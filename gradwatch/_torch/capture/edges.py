@@ -84,6 +84,9 @@ class AutogradEdges:
         if viewed := private.notes_on(function).get(self._base_key):
             self._add(function, number, viewed)
             edge = Node(Kind.OPERATOR, named("view"), viewed[0].site, [viewed]), 0
+        elif function.name() == private.FSDP_IDENTITY:  # it runs unseen inside a block that was compiled in place
+            passed = self.of_autograd(*function.next_functions[number])  # type: ignore[arg-type]
+            edge = Node(Kind.OPERATOR, named("view"), passed[0].site, [passed]), 0
         else:
             sources: list[Edge | None] = list(self.frontier([(function, number)]))
             edge = Node(Kind.UNRECORDED, Operator(function.name()), sources=sources, name=_UNSEEN), 0

@@ -157,7 +157,7 @@ class Recorder(Listener):
         started = None
         if records and len(written) < 2 and all(map(is_ordinary, tensors)):
             node = nodes.new(Kind.OPERATOR, operator)
-            node.opaque = operator.unobserved
+            node.opaque = len(tensors) >= operator.unobserved_from
             started = nodes.start(node, function, (args, kwargs), tensors, next(iter(written), None))
         if written:
             nodes.snapshots.before_write(written)

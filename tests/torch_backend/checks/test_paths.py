@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from loops import train
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch_cases import around, assert_healthy, autocast, left_padded_attention, plant, regression
+from torch_cases import around, assert_healthy, autocast, left_padded_attention, overwriting, plant, regression
 
 import gradwatch
 
@@ -117,9 +117,12 @@ def test_a_gradient_altered_on_purpose_is_a_notice_until_asked_otherwise(operati
 
 
 def test_an_ignored_reversal_hides_no_other_fault():
-    case = around(lambda x: torch.ldexp(x, torch.arange(16) % 3 - 2), nn.Linear(16, 16), reverse)
+    case = around(overwriting, nn.Linear(16, 16), reverse)
     alerts = gradwatch.check(*case, ignore="Reversal").alerts
-    assert {(alert.parameter, alert.operation) for alert in alerts} == {("0.weight", "ldexp"), ("0.bias", "ldexp")}
+    assert {(alert.parameter, alert.operation) for alert in alerts} == {
+        ("0.weight", "index_put"),
+        ("0.bias", "index_put"),
+    }
 
 
 def test_ctc_on_log_probabilities_is_not_blamed_for_a_reversal():

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch_cases import around, autocast
+from torch_cases import around, autocast, overwriting
 
 import gradwatch
 
@@ -86,8 +86,8 @@ def test_other_masks_or_changed_state(make, middle, scope):
 @scopes
 @pytest.mark.parametrize("make", MAKES)
 def test_a_wrong_operator_inside(make, scope):
-    middle = around(lambda x: torch.ldexp(x, torch.arange(16) % 3 - 2))[0][1]
-    assert "ldexp" in {
+    middle = around(overwriting)[0][1]
+    assert "index_put" in {
         a.operation for a in gradwatch.check(*around(Recomputed(MAKES[make], middle)), scope=scope).alerts
     }
 

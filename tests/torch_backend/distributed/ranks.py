@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader
 from torch_cases import Net, net_batches, net_loss
 
 import gradwatch
-from gradwatch._torch.checks import operator
+from gradwatch._torch.checks import aten
 from gradwatch._torch.distributed import ranks
 
 STEPS = 6
@@ -47,6 +47,17 @@ def fsdp(model):
     return model
 
 
+class Block(torch.nn.Module):
+    """Dynamo does not compile torch's own modules alone."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x).tanh()
+
+
 def compiled_blocks(factor, model):
     """Each block is compiled and then sharded, as torchtitan does. Its backward graph gives `factor` times too much."""
 
@@ -54,6 +65,7 @@ def compiled_blocks(factor, model):
         return make_boxed_func(lambda *given: [each if each is None else factor * each for each in graph(*given)])
 
     torch.compiler.reset()
+    model.body[3] = Block(model.body[3])
     model.body[3].compile(
         backend=aot_autograd(fw_compiler=lambda graph, _: make_boxed_func(graph), bw_compiler=backward)
     )
@@ -194,7 +206,7 @@ def main():
     scenario("lightning ddp", lightning, lambda: "ddp", flip)
     scenario("lightning fsdp", lightning, pl.strategies.ModelParallelStrategy, flip, train_options={"module": Sharded})
     scenario("budget", loop, ddp, every_n_steps=None)
-    with mock.patch.object(operator, "StepReplay", fail if dist.get_rank() else operator.StepReplay):
+    with mock.patch.object(aten, "passed_on", fail if dist.get_rank() else aten.passed_on):
         scenario("failing check", loop, ddp)
     scenario("bypassed", loop, ddp, compare=False, train_options={"loss_fn": lambda m, b: net_loss(m.module, b)})
     scenario("unwrapped", loop, lambda model: model, compare=False)

@@ -72,6 +72,7 @@ def test_ranks_without_a_wrapper_that_drift_apart_are_a_suspicion(ranks):
 
 def test_a_wrong_kernel_in_a_block_compiled_under_fsdp_is_an_alert(ranks):
     assert ranks[0]["compiled block"]["unchanged"] and not ranks[0]["compiled block"]["alerts"]
+    assert not ranks[0]["compiled block"]["notices"]
     assert {alert[0] for alert in ranks[0]["wrong compiled block"]["alerts"]} == {0, 2, 4}
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch_cases import around, autocast, left_padded_attention, plant, regression
+from torch_cases import around, autocast, left_padded_attention, overwriting, plant, regression
 
 import gradwatch
 from gradwatch._reporting import bundles
@@ -22,12 +22,6 @@ for script in sys.argv[1:]:
     print("###")
     runpy.run_path(script, run_name="__main__")
 """
-
-
-def overwriting(x):
-    grid = torch.zeros_like(x)
-    grid[torch.arange(32) // 2] = x
-    return grid
 
 
 def stale_cast():
