@@ -1,22 +1,14 @@
-"""What an unchecked and a checked step cost, as ratios from one run.
+"""What an unchecked step costs, as ratios from one run.
 
 usage: python benchmarks/step_cost.py [--device cuda] [--rounds N]
 """
 
 import argparse
-import copy
 import statistics
 
 import models
 import torch
-from timing import Loop, now
-
-
-def bare_pass(model, loss_fn, batch):
-    start = now()
-    model.zero_grad()
-    loss_fn(model, batch).backward()
-    return now() - start
+from timing import Loop
 
 
 def fixed_cost(device):
@@ -30,27 +22,17 @@ def fixed_cost(device):
 
 
 def measure(build, device, rounds):
-    model, loss_fn, batch = models.on_device(build, device)
-    wide = copy.deepcopy(model).double()
-    wide_batch = torch.utils._pytree.tree_map(lambda t: t.double() if t.is_floating_point() else t, batch)
-    loop, unchecked, checked = Loop(model, loss_fn, batch), [], []
+    loop, unchecked = Loop(*models.on_device(build, device)), []
     loop.step()
     with loop.watched(every_n_steps=10**9) as watch:
         loop.step(watch)
         for _ in range(rounds):
             seconds = loop.step(watch)
             unchecked.append(seconds / (seconds - loop.seconds_in_hooks))
-    with loop.watched(every_n_steps=2) as watch:
-        for _ in range(rounds // 3):
-            seconds, bare = loop.step(watch), loop.step(watch) - loop.seconds_in_hooks
-            checked.append((seconds + loop.seconds_in_hooks, bare))
-    wide_pass = statistics.median(bare_pass(wide, loss_fn, wide_batch) for _ in range(4))
-    bare = statistics.median(each[1] for each in checked)
-    first, *later = (each[0] / (bare + wide_pass) for each in checked)
+    bare = statistics.median(loop.step() for _ in range(3))
     anomaly = statistics.median(loop.under_detect_anomaly() / loop.step() for _ in range(3))
     print(f"{build.__name__}: a bare step takes {bare:.2f} s; {len(watch.alerts)} alerts")
     print(f"  unchecked step / bare step: {statistics.median(unchecked):.4f}")
-    print(f"  checked step / (bare step + float64 pass): {statistics.median(later):.2f}; the first: {first:.2f}")
     print(f"  detect_anomaly: {anomaly:.2f}", flush=True)
 
 

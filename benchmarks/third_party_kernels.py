@@ -47,6 +47,16 @@ def complete_the_interpreter():
     ops.rms_norm.rsqrt = ops.layer_norm.rsqrt = ops.group_norm.rsqrt = rsqrt
     ops.geglu.tanh, convert = tanh, interpreter._implicit_cvt
     interpreter._implicit_cvt = lambda value: Scalar(value) if type(value) is float else convert(value)
+    builder, binary_op = interpreter.InterpreterBuilder, interpreter.InterpreterBuilder.binary_op
+
+    def in_float32(self, left, right, operation):
+        """It would compute on bfloat16's bits as if they were integers."""
+        if left.dtype.scalar != tl.bfloat16:
+            return binary_op(self, left, right, operation)
+        result = binary_op(self, self.cast_impl(left, tl.float32), self.cast_impl(right, tl.float32), operation)
+        return result if result.data.dtype == bool else self.cast_impl(result, tl.bfloat16)
+
+    builder.binary_op = in_float32
 
 
 def rotary(x, y, gain):

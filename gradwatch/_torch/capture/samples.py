@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradwatch._torch import devices, operators
+from gradwatch._torch import devices, operators, private
 from gradwatch._torch.recording import Call, Gradients, Kind, Node, Slot
 from gradwatch._torch.tensors import address, copy_of, is_inexact, map_leaves, size_of
 
@@ -149,7 +149,9 @@ class Sampler:
         known = self._variants.setdefault(node.signature, set())
         if len(known) < MOST_VARIANTS:
             known.add(variant)
-        return node.signature, variant if variant in known else None
+        # A reentrant checkpoint's pass is checked before the pass around it, and so cannot count on that one's samples.
+        is_nested = private.in_backward() and not private.saved_tensor_hook()
+        return node.signature, is_nested, variant if variant in known else None
 
     def take(self, node: Node, inputs: Sequence[Tensor]) -> Sample | None:
         """None if the host cannot hold it."""

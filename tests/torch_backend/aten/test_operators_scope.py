@@ -135,3 +135,12 @@ def test_attention_with_shared_key_heads_is_covered(as_if_large):
 
     report = gradwatch.check(nn.Linear(8, 15 * 16), loss_fn, torch.randn(2, 12, 8), scope="operators")
     assert report.coverage == 1 and not report.alerts, str(report)
+
+
+def test_a_line_that_runs_inside_and_outside_a_reentrant_checkpoint_is_covered():
+    def norm(x):
+        return x * x.square().mean(-1, keepdim=True).rsqrt()
+
+    case = around(lambda x: norm(torch.utils.checkpoint.checkpoint(norm, x, use_reentrant=True) + 1))
+    watch = repeated(*case, 1, every_n_steps=1, scope="operators")
+    assert watch.state_dict()["coverage_sum"] == 1 and not watch.notices
