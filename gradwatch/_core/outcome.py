@@ -110,7 +110,8 @@ def _severity(verdict: Compared) -> tuple[int, bool, float]:
     if isinstance(verdict, Fault):
         return 3, bool(verdict.sample), verdict.excess
     if verdict.blind:
-        return 0 if verdict.advisory else 2, False, 0.0
+        is_shown = not verdict.advisory or (verdict.precision_loss and verdict.gap.error < ONLY_ROUNDING)
+        return 2 if is_shown else 0, False, 0.0
     return 1, verdict.advisory, verdict.excess
 
 

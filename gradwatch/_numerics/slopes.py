@@ -201,7 +201,7 @@ class _Search:
             random, aligned = self._round(group, length / (2 if self._function.unit >= FLOAT32_UNIT else 30), seeds)
             suspects = [(long, short) for long, short in zip(first, (random, aligned), strict=True) if long.kind]
             for long, short in suspects:
-                if short.kind and short.gap.error > CONFIRMED * long.gap.error:
+                if short.kind and short.gap.error >= CONFIRMED * long.gap.error:
                     return long
             if (
                 random.kind

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -30,7 +31,8 @@ def test_a_cell_holds_its_worst_finding_and_nothing_until_checked():
 
 
 def test_only_a_sharp_comparison_of_the_gradient_paints_a_layer_right():
-    verdicts = [right("exact", 0.0), right("near", 0.0099), right("noisy", 5.0), right("moved", path="update")]
+    noisy = replace(right("noisy", 5.0), allowance=20.0)
+    verdicts = [right("exact", 0.0), right("near", 0.0099), noisy, right("moved", path="update")]
     assert levels(verdicts, []) == {"exact": 1, "near": 9}
 
 

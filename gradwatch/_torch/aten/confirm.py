@@ -17,6 +17,7 @@ from gradwatch._torch.tensors import copy_of, is_inexact, uniform
 
 NARROW_SUM = "a sum that is kept in 16 bits"
 MOST_ROLLS = 8
+FEW_NUMBERS = 256
 PARTS = (8, 64)  # a sum is split into so many; into more only if that helped, or if the sum has stopped growing
 
 
@@ -36,13 +37,20 @@ def confirm(call: AtenCall, path: str, unit: float, home: torch.device, device: 
 
 
 def _judged(call: AtenCall, path: str, unit: float, device: torch.device) -> dict[int, Compared]:
-    """One roll may leave a short row, or a single sum, where it was by chance. So a narrow fault gets several."""
-    for rolls in (1, MOST_ROLLS):
+    """One roll may leave a short row or a few sums where they were by chance, so a fault in those gets several."""
+
+    def with_rolls(rolls: int) -> dict[int, Compared]:
         found = residuals.residuals(call, unit, device, rolls)
-        verdicts = {index: stability.judge(str(index), path, each, unit) for index, each in found.items()}
-        if not any(each.kind and each.excess < MARGIN for each in verdicts.values()):
-            break
-    return verdicts
+        return {index: stability.judge(str(index), path, each, unit) for index, each in found.items()}
+
+    def is_doubtful(index: int, verdict: Compared) -> bool:
+        is_small = (output := call.outputs[index]) is not None and output.numel() < FEW_NUMBERS
+        return bool(verdict.kind) and verdict.gap.error < verdict.allowance * (MARGIN if is_small else 1)
+
+    verdicts = with_rolls(1)
+    doubtful = [index for index, each in verdicts.items() if is_doubtful(index, each)]
+    again = with_rolls(MOST_ROLLS) if doubtful else {}
+    return verdicts | {index: again[index] for index in doubtful}
 
 
 def _repeated(call: AtenCall, **changed: Tensor) -> AtenCall:
