@@ -71,14 +71,13 @@ class StepChecks:
             self._collectives |= digests.collectives_in(recording)
 
     def around_backward(self, run: Callable[[], Any]) -> Any:
-        places = devices.accelerators(self._model.parameters().values())
-        self._on_windows(Window.before_backward, places)
+        self._on_windows(Window.before_backward)
         result = run()
-        self._on_windows(Window.after_backward, ())
+        self._on_windows(Window.after_backward)
         return result
 
-    def _on_windows(self, method: Callable[[Window], None], busy: Any) -> None:
-        for device in busy:
+    def _on_windows(self, method: Callable[[Window], None]) -> None:
+        for device in devices.accelerators(self._model.parameters().values()):
             devices.wait(device)
         with unheard(), self._monitor.guard("following the gradients", "check"):
             for window in self._windows.values():
