@@ -54,7 +54,8 @@ class Checker:
         self.request, self.passes, self.trained = Request(options, names, thorough), 0, {}
         self._sampler.begin()
         wants_cpu = options.wants("cpu") or (options.paths == "auto" and (thorough or self._cpu_found_fault))
-        self._judge = Judge(wants_cpu) if wants_cpu or options.paths == "auto" or options.wants("float64") else None
+        wants_float64 = options.paths == "auto" or options.wants("float64")
+        self._judge = Judge(wants_float64, wants_cpu) if wants_float64 or wants_cpu else None
         most_bytes = math.inf if options.scope == "step" else self._most_bytes
         fits = not self._is_too_large and all(map(is_ordinary, parameters.values()))
         fits = fits and (most_bytes == math.inf or len(parameters) < MANY_TENSORS)

@@ -25,4 +25,6 @@ def test_dropout_under_selective_checkpointing(scope):
     with job.watched(every_n_steps=1, scope=scope) as watch:
         for _ in range(4):
             job.step(torch.randn(1024, 16).to(DEVICE))
-    assert not watch.alerts
+    # torch restores a device's generator only if its module has this attribute. MPS's lacks it, so its masks differ.
+    restores_masks = hasattr(torch.get_device_module(DEVICE.type), "_initialized")
+    assert {alert.operation for alert in watch.alerts} == (set() if restores_masks else {"checkpoint"})

@@ -69,8 +69,8 @@ class _Batch:
 
 
 class Judge:
-    def __init__(self, wants_cpu: bool) -> None:
-        self._wants_cpu = wants_cpu
+    def __init__(self, wants_float64: bool, wants_cpu: bool) -> None:
+        self._wants_float64, self._wants_cpu = wants_float64, wants_cpu
         self._seen_on_cpu: set[Hashable] = set()
         """The kernels and lines that the cpu path has had."""
         self.left_off_cpu: set[str] = set()
@@ -100,6 +100,8 @@ class Judge:
         call, device = held.call, devices.for_float64(held.home)
         if device == held.home:
             held.scored = residuals.scores(call, held.unit, device)
+        elif not self._wants_float64:  # this device's reference is the CPU's anyway
+            held.path = CPU_PATH
         size = sum(map(size_of, call.tensors))
         if held.home.type != "cpu" and self._make_room(size, device):
             self._hold(replace(held, call=call.mapped(lambda each: _copy(each, device))), size)
