@@ -10,7 +10,7 @@ from gradwatch._api import parse_options
 from gradwatch._core.monitor import Monitor
 from gradwatch._core.options import OptionKeywords
 from gradwatch._core.records import Alert, Notice
-from gradwatch._core.watch import Watch
+from gradwatch._core.watch import UnreportedError, Watch
 from gradwatch._reporting import LogDirectory, Mirror, open_monitor
 
 Running = TypeVar("Running", bound=Watch)
@@ -36,13 +36,13 @@ class Adapter(Generic[Running]):
         mirror: Mirror | None = None,
     ) -> Running:
         """`make` builds the watch, given a function that opens the monitor for a rank."""
-        self._finish(failed=True)  # most trainers do not tell their callbacks about an error
+        self._finish(UnreportedError())  # most trainers do not tell their callbacks about an error
         self._watch = watch = make(partial(open_monitor, self._options, default_log_dir=log_dir, mirror=mirror))
         watch.load_state_dict(state or None)
         self.alerts, self.notices = watch.alerts, watch.notices
         return watch
 
-    def _finish(self, failed: bool = False) -> None:
+    def _finish(self, error: BaseException | None = None) -> None:
         watch, self._watch = self._watch, None
         if watch:
-            watch.finish(failed)
+            watch.finish(error)

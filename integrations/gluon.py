@@ -9,6 +9,7 @@ from typing_extensions import Unpack
 from gradwatch._adapter import Adapter
 from gradwatch._core.options import OptionKeywords
 from gradwatch._core.records import Alert, Notice
+from gradwatch._core.watch import UnreportedError
 from gradwatch._gluon import GluonWatch, MicroBatch, trained_parameters
 
 __all__ = ["GradWatchHandler"]
@@ -43,7 +44,7 @@ class GradWatchHandler(Adapter[GluonWatch], TrainBegin, BatchBegin, BatchEnd, Ep
         self._notices.append(of_fit)
 
     def train_begin(self, estimator: Any, *args: Any, **kwargs: Any) -> None:
-        self._finish(failed=True)  # the Estimator leaves out `train_end` when a fit raises
+        self._finish(UnreportedError())  # the Estimator leaves out `train_end` when a fit raises
         trained_parameters(estimator.net, estimator.trainer, self._options)
 
     def batch_begin(self, estimator: Any, *args: Any, batch: Any, **kwargs: Any) -> None:

@@ -12,6 +12,7 @@ from typing_extensions import Unpack
 from gradwatch._adapter import Adapter
 from gradwatch._core.options import OptionKeywords
 from gradwatch._core.patch import patch
+from gradwatch._core.watch import UnreportedError
 from gradwatch._torch import TorchWatch
 
 if TYPE_CHECKING:
@@ -51,7 +52,7 @@ class GradWatchCallback(Adapter[TorchWatch], Callback):
             self._step += 1
 
     def on_train_begin(self, logs: object = None) -> None:
-        self._finish(failed=True)
+        self._finish(UnreportedError())
 
     def on_train_end(self, logs: object = None) -> None:
         self._finish()

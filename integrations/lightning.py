@@ -13,7 +13,6 @@ from typing_extensions import Unpack
 from gradwatch._adapter import Adapter
 from gradwatch._core.options import OptionKeywords
 from gradwatch._core.patch import patch, patched
-from gradwatch._core.records import GradientError
 from gradwatch._reporting import new_run_directory
 from gradwatch._torch import Model, TorchWatch
 
@@ -79,17 +78,17 @@ class GradWatchCallback(Adapter[TorchWatch], _Callback):
         self._finish()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._finish(failed=not isinstance(exception, GradientError))
+        self._finish(exception)
 
     def _leave_batch(self) -> None:
         if self._unpatch:
             self._unpatch()
 
-    def _finish(self, failed: bool = False) -> None:
+    def _finish(self, error: BaseException | None = None) -> None:
         self._leave_batch()
         watch = self._watch
         try:
-            super()._finish(failed)
+            super()._finish(error)
         finally:
             self._state = watch.state_dict() if watch else self._state
 

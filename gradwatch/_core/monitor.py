@@ -2,20 +2,21 @@
 
 import math
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, Protocol
 
 from gradwatch._core.checks import RARE_CHECKS, Result
-from gradwatch._core.coverage import Coverage
+from gradwatch._core.coverage import Coverage, RunCoverage
 from gradwatch._core.errors import NotCheckable, contained, foreign
+from gradwatch._core.optimizer_log import OptimizerLog
 from gradwatch._core.options import Options
 from gradwatch._core.outcome import BundleWriter, Outcome, conclude
 from gradwatch._core.policy import Action, KnownCauses, Policy, logger
 from gradwatch._core.records import Alert, Notice
 from gradwatch._core.schedule import Schedule
-from gradwatch._core.summary import Summary
+from gradwatch._core.summary import Summary, Uncovered
 from gradwatch._numerics.verdict import Compared
 
 MOST_NOTICES = 100
@@ -65,19 +66,28 @@ class Monitor:
     def __init__(self, options: Options, rank: int | None = None) -> None:
         self.options, self.rank = options, rank
         self.schedule = Schedule(options)
+        self.schedule.follows_novelty = not rank  # ranks that each stopped for news of their own would hold up all
+        self.coverage = RunCoverage(options)
+        self.optimizers: dict[str, OptimizerLog] = {}
+        self.after_update: Callable[[], None] | None = None
+        """A backend calls it once an update has been applied and checked. It may end the run by raising."""
+        self.is_thorough = False
+        """Whether the rare checks run every time."""
+        self.crash: str | None = None
         self.output: Output | None = None
         self.bundles: BundleWriter | None = None
         self.notices: list[Notice] = []
         self._said: set[str] = set()
         self._suspicions: dict[str, Any] = {}
-        self._uncovered: dict[str, Any] = {}
+        self._backwards: dict[str, bool] = {}
+        """For each hand-written one that has run, whether it did in a check."""
         self._smallest_errors: dict[str, float] = {}
         self._policy = Policy(options, self.notice, speaks=not rank)
         self._causes = KnownCauses()
         self._steps = self._checks = self._checks_at_start = self._checked_steps = self._overflows = 0
         self._last_step: int | None = None
         self._last_checked: int | None = None
-        self._coverage_sum = self._coverage = 0.0
+        self._coverage_sum = 0.0
         self._closed = False
 
     @property
@@ -86,12 +96,28 @@ class Monitor:
 
     @property
     def rare_checks_are_due(self) -> bool:
-        return (self._checks - self._checks_at_start) % RARE_CHECKS == 0
+        return self.is_thorough or (self._checks - self._checks_at_start) % RARE_CHECKS == 0
 
-    def declare(self, parameters: Iterable[str]) -> None:
+    def declare(self, parameters: Sequence[str]) -> None:
         """Gives the heat map its rows in the model's order, with those that no check has reached yet."""
+        self.coverage.declare(parameters)
         if self.output:
             self.output.declare(parameters)
+
+    def follow(self, label: str, parameters: Sequence[str]) -> OptimizerLog:
+        """The log of an optimizer. Call it again when its parameters change."""
+        log = self.optimizers.get(label) or OptimizerLog(label, self.coverage, self.schedule.novelty)
+        log.hold(parameters)
+        self.optimizers[label] = log
+        return log
+
+    def note_backward(
+        self, step: int, operations: Collection[str], hand_written: Collection[str], is_checked: bool
+    ) -> None:
+        """The kinds of operators in an update's backward passes, and the names of the Functions among them."""
+        self.schedule.novelty.note(step, [*operations, *hand_written], is_checked)
+        for name in hand_written:
+            self._backwards[name] = is_checked or self._backwards.get(name, False)
 
     def record_norm(self, step: int, norm: float, nonfinite: int = 0, overflow: bool = False) -> None:
         """The sentinel's reading. `overflow` marks an update that the loss scaler skips."""
@@ -141,22 +167,19 @@ class Monitor:
             self.output.plot(step, verdicts, alerts, leads, totals or None)
 
     def _count_check(self, step: int, coverages: Sequence[Coverage], compared: bool) -> float:
-        share = sum(each.covered for each in coverages) / sum(each.total for each in coverages)
+        share = sum(len(each.covered) for each in coverages) / sum(each.total for each in coverages)
         self._checks += 1
         if compared and step != self._last_checked:  # once, however many optimizers
             self._checked_steps, self._last_checked = self._checked_steps + 1, step
         self._coverage_sum += share
         for precision, error in (pair for each in coverages for pair in each.smallest_errors.items()):
             self._smallest_errors[precision] = max(error, self._smallest_errors.get(precision, 0.0))
-        self._coverage = self._coverage_sum / self._checks
-        for gap in (gap for each in coverages for gap in each.uncovered):
-            if gap.reason in self._uncovered or len(self._uncovered) < MOST_REASONS:
-                names = list(gap.parameters[:LISTED_PARAMETERS])
-                self._uncovered[gap.reason] = {"reason": gap.reason, "parameters": names, "count": len(gap.parameters)}
-        return share
+        self.coverage.add(coverages)
+        return self.coverage.so_far().share
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values only, so that a checkpoint loads without gradwatch. docs/formats.md describes them."""
+        coverage = self.coverage.so_far()
         return {
             "version": STATE_VERSION,
             "steps": self._steps,
@@ -168,7 +191,10 @@ class Monitor:
             "alert_count": self._policy.count,
             "alerts": [dict(vars(alert)) for alert in self.alerts],
             "suspicions": {key: dict(each) for key, each in self._suspicions.items()},
-            "uncovered": [dict(each) for each in self._uncovered.values()],
+            "uncovered": _listed(coverage),
+            "covered": list(coverage.covered),
+            "missing": {gap.reason: list(gap.parameters) for gap in coverage.uncovered},
+            "backwards": dict(self._backwards),
             "smallest_errors": dict(self._smallest_errors),
         }
 
@@ -182,9 +208,10 @@ class Monitor:
             self._steps, self._checked_steps = state["steps"], state["checked_steps"]
             self._overflows, self._coverage_sum = state["overflows"], state["coverage_sum"]
             self._checks = self._checks_at_start = state["checks"]
-            self._coverage = self._coverage_sum / max(self._checks, 1)
             self._suspicions = {key: dict(each) for key, each in state.get("suspicions", {}).items()}
-            self._uncovered = {each["reason"]: dict(each) for each in state.get("uncovered", ())}
+            listed = {each["reason"]: each["parameters"] for each in state.get("uncovered", ())}
+            self.coverage.restore(state.get("covered", ()), state.get("missing", listed))
+            self._backwards = dict(state.get("backwards", {}))
             self._smallest_errors = dict(state.get("smallest_errors", {}))
             if self.output:
                 self.output.resumed()
@@ -230,19 +257,34 @@ class Monitor:
                 print("\n  ".join(lines), file=sys.stderr)
 
     def summary(self) -> Summary:
+        coverage = self.coverage.so_far()
+        # A state that does not name the covered parameters still has the mean of its checks.
+        is_only_restored = self._checks == self._checks_at_start and not coverage.covered
         return Summary(
             finished=self._closed,
             last_step=self._last_step,
             steps=self._steps,
             checked_steps=self._checked_steps,
-            coverage=self._coverage,
+            coverage=self._coverage_sum / max(self._checks, 1) if is_only_restored else coverage.share,
             overhead=self.schedule.overhead,
             seconds=self.schedule.own_seconds,
             overflows=self._overflows,
             alert_count=self._policy.count,
             notices=[str(notice) for notice in self.notices],
             suspicions=list(self._suspicions.values()),
-            uncovered=list(self._uncovered.values()),
+            uncovered=_listed(coverage),
             every_n_steps=int(self.options.every_n_steps or 0) or None,  # NumPy's integers are not JSON
             smallest_errors=dict(self._smallest_errors),
+            crash=self.crash,
+            unchecked_optimizers=[
+                label for label, log in self.optimizers.items() if log.updates and not log.checked_updates
+            ],
+            unchecked_backwards=[name for name, is_checked in self._backwards.items() if not is_checked],
         )
+
+
+def _listed(coverage: Coverage) -> list[Uncovered]:
+    return [
+        Uncovered(reason=gap.reason, parameters=list(gap.parameters[:LISTED_PARAMETERS]), count=len(gap.parameters))
+        for gap in coverage.uncovered[:MOST_REASONS]
+    ]

@@ -35,7 +35,7 @@ class Outcome:
 
     def report(self, full_names: Mapping[str, str] | None = None) -> Report:
         """`full_names` gives comparisons the names that a wrapped model's `named_parameters()` has."""
-        names, coverage = full_names or {}, self.coverage or Coverage(0, [])
+        names, coverage = full_names or {}, self.coverage or Coverage([], [])
         comparisons = [Comparison.of(replace(v, parameter=names.get(v.parameter, v.parameter))) for v in self.verdicts]
         figures = coverage.share, coverage.uncovered, coverage.smallest_errors
         return Report(comparisons, self.alerts, self.notices, self.skipped, *figures)

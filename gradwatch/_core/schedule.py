@@ -1,75 +1,121 @@
 """Decides which steps are checked, and keeps account of the time that takes."""
 
 import math
+import random
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 
+from gradwatch._core.novelty import Chance, Novelty
 from gradwatch._core.options import Options
 
 STARTUP_SECONDS = 5.0  # most wrong gradients are wrong from the start, so early checks are worth more
+ROUTINE_SHARE = 0.7  # of those seconds; the rest is kept for what is new and expected at a known step
+LONGEST_DELAY = 16  # steps, drawn at random so that checks do not fall in with a rhythm of the loop
 REMEMBERED_SHAPES = 1024
 LARGEST_OVERHEAD = 10.0
 HEADROOM = 0.7  # for costs that no timer sees: a recording makes training fault in fresh memory, and cools its caches
 
 
 class Schedule:
+    """The first step is checked, then steps ever further apart, and those that are expected to do something new."""
+
     def __init__(self, options: Options, clock: Callable[[], float] = time.perf_counter) -> None:
-        self._interval, self._budget, self._clock = options.every_n_steps, options.budget, clock
+        self.novelty = Novelty()
+        self.follows_novelty = True
+        self.agreed_step: float | None = None
+        """In a distributed run: the next step to check, since ranks cannot each follow their own clock."""
+        self.is_planned = True
+        """A check is due for a reason that all ranks know. That lasts until `checked` is called."""
+        self._interval = options.every_n_steps
+        self._budget = options.budget
+        self._clock = clock
+        self._random = random.Random(0)
         self._started: float | None = None
         self._spent = {"check": 0.0, "sentinel": 0.0}
         self._earlier = {"training": 0.0, "own": 0.0}
         self._timing: str | None = None
-        self._spent_at_last_check = self._last_cost = 0.0
-        self._first_step = self._next_early_step = 0
+        self._spent_at_last_check = 0.0
+        self._last_cost = 0.0
+        self._first_checked = 0
         self._last_checked: int | None = None
-        self._owed = True
+        self._next_early_step = 0
+        self._affordable_since: int | None = None
+        self._delay = 0
         self._shapes: set[Hashable] = set()
-        self.agreed_step: float | None = None
-        """In a distributed run: the next step to check, since ranks cannot each follow their own clock."""
 
     def due(self, step: int, shapes: Hashable = None) -> bool:
-        """Whether to check this step. A check stays due until `checked` is called."""
+        """Whether to check this step."""
         if self._started is None:
-            self._started, self._first_step = self._clock(), step
-        if not self._owed:
+            self._started = self._clock()
+        if not self.is_planned:
             if self._interval:
-                self._owed = step % self._interval == 0
+                self.is_planned = step % self._interval == 0
+            elif self.agreed_step is not None:
+                self.is_planned = step >= self.agreed_step
             else:
-                self._owed = self._affordable(step, shapes) if self.agreed_step is None else step >= self.agreed_step
-        if self._owed and len(self._shapes) < REMEMBERED_SHAPES:
+                self.is_planned = self._is_routine(step, shapes)
+        if self.is_planned and len(self._shapes) < REMEMBERED_SHAPES:
             self._shapes.add(shapes)
-        return self._owed
+        return self.is_planned or self.expects_news(step)
+
+    def expects_news(self, step: int) -> bool:
+        """Whether the step may do what no check has seen, and the budget allows for finding out."""
+        balance = self._balance()
+        if not self.follows_novelty or balance < -STARTUP_SECONDS:
+            return False
+        chance = self.novelty.chance_at(step)
+        if chance is Chance.POSSIBLE:
+            return balance + ROUTINE_SHARE * STARTUP_SECONDS >= self._last_cost
+        return chance is Chance.LIKELY
 
     def demand(self) -> None:
         """Makes the next step a checked one."""
-        self._owed = True
+        self.is_planned = True
 
     def checked(self, step: int) -> None:
-        earlier_optimizers = self._last_cost if step == self._last_checked else 0.0
-        self._owed, self._last_checked = False, step
-        self._last_cost = earlier_optimizers + self._spent["check"] - self._spent_at_last_check
+        """May be called for each update of the step."""
+        cost = self._spent["check"] - self._spent_at_last_check
         self._spent_at_last_check = self._spent["check"]
-        self._next_early_step = step + max(1, step - self._first_step)
+        self.is_planned = False
+        if step == self._last_checked:
+            self._last_cost += cost
+            return
+        if self._last_checked is None or step < self._last_checked:  # a resumed run starts at any step
+            self._first_checked = self._last_checked = self._next_early_step = step
+        if step >= self._next_early_step:
+            age = step - self._first_checked
+            self._next_early_step = step + max(1, age - self._random.randint(0, age // 3))
+        self._delay = self._random.randint(0, min((step - self._last_checked) // 4, LONGEST_DELAY))
+        self._affordable_since = None
+        self._last_cost = cost
+        self._last_checked = step
+        self.novelty.count_check()
 
     def forecast(self, step: int) -> float:
         """The step at which the next check becomes affordable, if steps go on at their mean pace."""
-        per_step = self._earned() / (step - self._first_step + 1)
-        wait = (self._last_cost + self._spent["check"] - self._earned()) / max(per_step, 1e-12)
-        early = max(self._next_early_step, step + wait - STARTUP_SECONDS / max(per_step, 1e-12))
-        return max(step + 1, math.ceil(min(step + wait, early)))
+        per_step = max(self._earned() / (step - self._first_checked + 1), 1e-12)
+        affordable = step + (self._last_cost - self._balance()) / per_step
+        early = max(self._next_early_step, affordable - ROUTINE_SHARE * STARTUP_SECONDS / per_step)
+        return max(step + 1, math.ceil(min(affordable + self._delay, early)))
 
     def _earned(self) -> float:
         earned = HEADROOM * self._budget * self._training_seconds
         # The sentinel is paid from the same budget, but on a tiny model it must not starve the checks.
         return max(earned - self._spent["sentinel"], earned / 4)
 
-    def _affordable(self, step: int, shapes: Hashable) -> bool:
-        balance = self._earned() - self._spent["check"]
-        new_shapes = shapes not in self._shapes and len(self._shapes) < REMEMBERED_SHAPES
-        if new_shapes or step >= self._next_early_step:
-            balance += STARTUP_SECONDS
-        return balance >= self._last_cost * (0.5 if new_shapes else 1)
+    def _balance(self) -> float:
+        return self._earned() - self._spent["check"]
+
+    def _is_routine(self, step: int, shapes: Hashable) -> bool:
+        balance = self._balance()
+        if shapes not in self._shapes and len(self._shapes) < REMEMBERED_SHAPES:
+            return balance + STARTUP_SECONDS >= self._last_cost / 2
+        if step >= self._next_early_step and balance + ROUTINE_SHARE * STARTUP_SECONDS >= self._last_cost:
+            return True
+        if self._affordable_since is None and balance >= self._last_cost:
+            self._affordable_since = step
+        return self._affordable_since is not None and step >= self._affordable_since + self._delay
 
     @contextmanager
     def timing(self, account: str) -> Iterator[None]:

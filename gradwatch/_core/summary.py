@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
 from gradwatch._core.causes import percent
-from gradwatch._core.records import describe_sensitivity
+from gradwatch._core.records import describe_sensitivity, list_names
 from gradwatch._core.schedule import LARGEST_OVERHEAD, STARTUP_SECONDS
 
 LEAST_COVERAGE = 0.9  # below this, a run without alerts is not called healthy
+_RAN_UNCHECKED = "it ran only on steps that were not checked. Raise budget=, or set every_n_steps=1 for a while."
 
 
 class Suspicion(TypedDict):
@@ -46,21 +47,50 @@ class Summary:
     every_n_steps: int | None = None
     smallest_errors: dict[str, float] = field(default_factory=dict)
     """By precision, the smallest relative error that every check would have seen in what it covered."""
+    crash: str | None = None
+    """The type of the exception that ended the run."""
+    unchecked_optimizers: list[str] = field(default_factory=list)
+    """Those that stepped, and had no update checked."""
+    unchecked_backwards: list[str] = field(default_factory=list)
+    """The hand-written ones that ran, and only on steps that were not checked."""
 
     @property
     def verdict(self) -> Literal["alerts", "healthy", "unchecked"]:
-        return "alerts" if self.alert_count else "healthy" if self.checked_steps and self.coverage else "unchecked"
+        if self.alert_count:
+            return "alerts"
+        return "unchecked" if self.reservations else "healthy"
+
+    @property
+    def reservations(self) -> list[str]:
+        """Why a run without alerts cannot be called healthy."""
+        reasons = []
+        if self.crash:
+            reasons.append(f"the run ended with {self.crash}")
+        if not self.finished:
+            reasons.append("the run has not closed")
+        if not (self.checked_steps and self.coverage):
+            return [*reasons, "no gradient was compared"]
+        if self.coverage < LEAST_COVERAGE:
+            reasons.append(f"coverage is only {self.coverage_text}")
+        if self.unchecked_optimizers:
+            reasons.append(f"no update of {list_names(self.unchecked_optimizers)} was checked")
+        return reasons
 
     @property
     def doubts(self) -> list[str]:
         """What keeps a run from being an all-clear, other than its verdict."""
-        low = self.verdict != "unchecked" and self.coverage < LEAST_COVERAGE
-        return [*self._suspected, *[f"coverage of only {self.coverage_text}"] * low]
+        doubts = self._suspected
+        if self.unchecked_backwards:
+            doubts.append(f"the backward of {list_names(self.unchecked_backwards)} was never checked")
+        return doubts
 
     @property
     def gaps(self) -> list[str]:
-        """`uncovered`, in words."""
-        return [f"{some_of(gap['parameters'][:3], gap['count'])}: {gap['reason']}" for gap in self.uncovered]
+        """All that was not covered, in words."""
+        gaps = [f"{some_of(gap['parameters'][:3], gap['count'])}: {gap['reason']}" for gap in self.uncovered]
+        if self.unchecked_backwards:
+            gaps.append(f"the hand-written backward of {list_names(self.unchecked_backwards)}: {_RAN_UNCHECKED}")
+        return gaps
 
     @property
     def sensitivity(self) -> list[str]:

@@ -16,7 +16,13 @@ class Stop(GradientError):
     """on_alert="stop" in a plain loop: it leaves the `with` block, and goes no further."""
 
 
+class UnreportedError(Exception):
+    """Stands for the error that ended a fit, where the trainer did not tell its callbacks."""
+
+
 class Watch(ABC):
+    """Follows one training run. `gradwatch.watch` makes it."""
+
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self._step = 0
@@ -66,9 +72,12 @@ class Watch(ABC):
             finally:
                 self._monitor.close()
 
-    def finish(self, failed: bool) -> None:
-        """`close`, for a run that may have `failed`: then nothing waits for other ranks or pending checks."""
-        self._failed = failed
+    def finish(self, error: BaseException | None) -> None:
+        """`close`, for a run that an `error` may have ended: then nothing waits for other ranks or pending checks."""
+        is_clean_exit = isinstance(error, SystemExit) and not error.code
+        self._failed = not (error is None or is_clean_exit or isinstance(error, GradientError))
+        if self._failed and isinstance(error, Exception | SystemExit) and not self._closed:
+            self._monitor.crash = type(error).__name__
         with suppress(Stop):  # a last reading may ask for it
             self.close()
 
@@ -78,5 +87,5 @@ class Watch(ABC):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> bool:
-        self.finish(error is not None and not isinstance(error, GradientError))
+        self.finish(error)
         return isinstance(error, Stop)

@@ -267,6 +267,9 @@ class TorchWatch(Watch):
                 outcomes += self._conclude(step, result, is_checked)
         if is_checked:
             monitor.schedule.checked(step)
+        log = monitor.follow(f"{type(optimizer).__name__} of {self.model.names_of(listed[:1])[0]}", ())
+        log.updates += 1
+        log.checked_updates += is_checked
         if self._ranks:
             with monitor.guard("hearing from the other ranks", "check" if is_checked else "sentinel"):
                 forecast = monitor.schedule.forecast(step) if is_checked else 0
@@ -328,6 +331,8 @@ class TorchWatch(Watch):
             with unheard(), self._monitor.guard("checking the update", "check"):
                 self._keep(self._step, self._checks.leave_update(evaluations))
             self._checks.resume()
+        if self._monitor.after_update:
+            self._monitor.after_update()
         if self._counts_steps and self._turns.is_complete:
             self.begin(self._step + 1)
 
@@ -357,7 +362,7 @@ def _close_at_exit(reference: "weakref.ref[TorchWatch]", monitor: Monitor) -> No
     """For a watch that was never closed: its pending checks still finish."""
     try:
         if alive := reference():
-            alive.finish(failed=hasattr(sys, "last_value"))
+            alive.finish(getattr(sys, "last_value", None))
         else:
             monitor.close()
     except GradientError as error:

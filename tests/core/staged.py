@@ -33,7 +33,7 @@ def outcome(step, names=NAMES, wrong=(), operation="mul", rank=0, uncovered=()):
     verdicts = [flipped(name) if name in wrong else right(name) for name in names if name not in uncovered]
     alerts = [alert(step, name, operation=operation, rank=rank) for name in wrong]
     gaps = [Skipped(NO_FLOAT64, None, tuple(uncovered))] if uncovered else []
-    return Outcome(step, Coverage(len(verdicts), gaps), verdicts, alerts)
+    return Outcome(step, Coverage([each.parameter for each in verdicts], gaps), verdicts, alerts)
 
 
 def sentinel(monitor, step, nan_in=()):

@@ -1,8 +1,10 @@
 import json
 import pickle
+from dataclasses import replace
 
+import numpy as np
 import pytest
-from core.staged import NAMES, NO_FLOAT64, check, spike
+from core.staged import NAMES, NO_FLOAT64, check, outcome, spike
 
 from gradwatch._core.monitor import MOST_NOTICES, Monitor
 from gradwatch._core.options import Options
@@ -12,14 +14,14 @@ from gradwatch._core.policy import Action
 
 def test_the_state_is_plain_and_restores_the_history():
     first, second = Monitor(Options()), Monitor(Options())
-    check(first, 0)
+    check(first, 0, uncovered=NAMES[:2])
     check(first, 1, wrong=NAMES[2:], uncovered=NAMES[:2])
     first.notice(spike(1))
     state = first.state_dict()
     assert b"gradwatch" not in pickle.dumps(state)
     second.load_state_dict(json.loads(json.dumps(state)))
     assert second.alerts == first.alerts and second.summary().gaps == [f"stem.weight, stem.bias: {NO_FLOAT64}"]
-    assert "2 of 2 steps checked, coverage 75%, 2 alerts and 1 suspicion (spike)" in str(second.summary())
+    assert "2 of 2 steps checked, coverage 50%, 2 alerts and 1 suspicion (spike)" in str(second.summary())
 
 
 @pytest.mark.parametrize(("state", "words"), [({"version": 2}, "upgrade gradwatch"), ({}, "KeyError")])
@@ -50,3 +52,23 @@ def test_two_optimizers_make_one_step():
     check(monitor, 0, NAMES[:2])
     check(monitor, 0, NAMES[2:])
     assert str(monitor.summary()).startswith("1 of 1 steps checked")
+
+
+def test_coverage_counts_what_trained_between_checks():
+    monitor = Monitor(Options())
+    log = monitor.follow("SGD", NAMES)
+    log.note(0, np.array([1.0, 1.0, 0.0, 0.0]), is_checked=True)
+    check(monitor, 0, NAMES[:2])
+    assert monitor.summary().coverage == 1
+    log.note(1, np.array([1.0, 1.0, 0.0, 1.0]), is_checked=False)
+    assert monitor.summary().coverage == 2 / 3 and monitor.schedule.expects_news(2)
+    assert monitor.summary().gaps[0].startswith("head.weight: they trained only on steps that were not checked")
+
+
+@pytest.mark.parametrize(("graph", "share"), [(None, 1), ("another", 0.5)])
+def test_a_gap_is_mended_only_by_a_check_of_the_same_graph(graph, share):
+    monitor = Monitor(Options())
+    partly = outcome(0, uncovered=NAMES[:2])
+    monitor.settle([replace(partly, coverage=replace(partly.coverage, graph=graph))])
+    check(monitor, 1)
+    assert monitor.summary().coverage == share

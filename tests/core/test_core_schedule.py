@@ -1,5 +1,9 @@
+import random
+from itertools import pairwise
+
 import pytest
 
+from gradwatch._core.novelty import READY_CHECKS
 from gradwatch._core.options import Options
 from gradwatch._core.schedule import STARTUP_SECONDS, Schedule
 
@@ -11,13 +15,14 @@ class Run:
         self.now, self.costs = 0.0, (step, check, sentinel)
         self.schedule = Schedule(Options(**options), lambda: self.now)
 
-    def steps(self, steps, shapes=lambda step: None, agree=False):
+    def steps(self, steps, shapes=lambda step: None, agree=False, news=()):
         checked = []
         for step in steps:
             due = self.schedule.due(step, shapes(step))
             self.now += self.costs[0]
             with self.schedule.timing("sentinel"):
                 self.now += self.costs[2]
+            self.schedule.novelty.note(step, ["branch"] if step in news else [], due)
             if due:
                 with self.schedule.timing("check"):
                     self.now += self.costs[1]
@@ -41,7 +46,39 @@ def test_the_budget_is_used_and_kept(budget, sentinel, agree):
 
 
 def test_early_checks_thin_out():
-    assert Run(step=0.01, check=0.5).steps(range(100)) == [0, 1, 2, 4, 8, 16, 32, 64]
+    checked = Run(step=0.01, check=0.1).steps(range(1000))
+    assert checked[:4] == [0, 1, 2, 4] and all(1.6 * a < b <= 2 * a for a, b in pairwise(checked[2:]))
+
+
+def test_a_run_that_resumes_late_is_checked_like_a_fresh_one():
+    resumed = Run(step=0.01, check=0.1)
+    resumed.schedule.due(0)  # the watch begins before its state is loaded
+    assert [step - 50_000 for step in resumed.steps(range(50_000, 50_100))] == Run(0.01, 0.1).steps(range(100))
+
+
+@pytest.mark.parametrize("period", [2, 3, 4, 5])
+def test_checks_do_not_fall_in_with_a_rhythm(period):
+    assert len({step % period for step in Run(check=2.8).steps(range(20_000))}) == period
+
+
+@pytest.mark.parametrize("check", [0.05, 4.0, 60.0])
+@pytest.mark.parametrize("period", [3, 16, 250, None])
+def test_what_is_new_gets_a_check_within_the_budget(period, check):
+    draws = random.Random(1)
+    steps = {step for step in range(100, 80_000) if (step % period == 1 if period else draws.random() < 0.3)}
+    run = Run(check=check)
+    assert steps & set(run.steps(range(80_000), news=steps))
+    assert run.schedule.own_seconds <= STARTUP_SECONDS + check + 0.01 * run.schedule.training_seconds
+
+
+def test_a_known_period_is_aimed_at():
+    checked = Run(step=0.001, check=0.5).steps(range(1000), news={300, 500, 700, 900})
+    assert [step for step in checked if step > 500] == [700]
+
+
+def test_what_never_comes_back_is_not_awaited_for_ever():
+    extra = set(Run(0.001, 0.001).steps(range(100), news={20})) - set(Run(0.001, 0.001).steps(range(100)))
+    assert 21 in extra and len(extra) <= READY_CHECKS + 2
 
 
 def test_a_costly_sentinel_does_not_starve_the_checks():

@@ -33,7 +33,12 @@ def test_the_line(changes, words):
     ("changes", "verdict", "doubts"),
     [
         ({"coverage": 0.9}, "healthy", []),
-        ({"coverage": 0.5, "suspicions": [SPIKE]}, "healthy", ["1 suspicion (spike)", "coverage of only 50%"]),
+        ({"suspicions": [SPIKE]}, "healthy", ["1 suspicion (spike)"]),
+        ({"unchecked_backwards": ["Penalty"]}, "healthy", ["the backward of Penalty was never checked"]),
+        ({"coverage": 0.89}, "unchecked", []),
+        ({"unchecked_optimizers": ["Adam of critic.weight"]}, "unchecked", []),
+        ({"crash": "KeyError"}, "unchecked", []),
+        ({"finished": False}, "unchecked", []),
         ({"coverage": 0.0}, "unchecked", []),
         ({"checked_steps": 0}, "unchecked", []),
         ({"checked_steps": 0, "alert_count": 1}, "alerts", []),

@@ -80,7 +80,9 @@ def test_a_second_or_late_check_does_not_replace_a_fault(tmp_path):
 def test_a_difference_that_raised_no_alert_leaves_the_curves_calm(tmp_path):
     monitor = monitor_in(tmp_path)
     blind = replace(right("noisy.bias", 5.0), allowance=15.0)
-    monitor.settle([Outcome(0, Coverage(1, []), [flipped("reversed.weight"), blind, right("head.weight")], [])])
+    monitor.settle(
+        [Outcome(0, Coverage(["covered.weight"], []), [flipped("reversed.weight"), blind, right("head.weight")], [])]
+    )
     monitor.close()
     assert logs.scalars(tmp_path)["gradwatch/relative_error/float64"] == pytest.approx({0: 1e-6})
 

@@ -133,7 +133,7 @@ def test_a_nan_in_ten_thousand_parameters_is_one_cause_with_a_folded_list(page_o
 def test_a_name_stays_text(page_of, name):
     monitor = monitor_in("<b>run")
     wrong = replace(alert(0, name, operation=name), module=name, location=name, path=name)
-    gaps = Coverage(1, [Skipped(name, None, (name,))])
+    gaps = Coverage(["covered.weight"], [Skipped(name, None, (name,))])
     notices = [Notice(name, "clipping"), Notice(f"{name}!")]
     monitor.settle([Outcome(0, gaps, [flipped(name, path="<i>")], [wrong], notices)])
     monitor.close()
@@ -205,7 +205,9 @@ def test_the_next_step_fits_the_cause(changes, words):
 def test_a_report_is_a_table_in_a_notebook(browser, tmp_path):
     name = AWKWARD_NAMES[1]
     verdicts = [*map(right, [*MANY, AWKWARD_NAMES[-1]]), flipped(name)]
-    report = Outcome(0, Coverage(3, []), verdicts[-2:] + verdicts[:-2], [alert(0, name)], [spike(0)]).report()
+    report = Outcome(
+        0, Coverage(["covered.weight"], []), verdicts[-2:] + verdicts[:-2], [alert(0, name)], [spike(0)]
+    ).report()
     (tmp_path / "cell.html").write_text('<meta charset="utf-8">' + report._repr_html_(), "utf-8")
     page = Page(browser, tmp_path / "cell.html")
     assert page.each("tbody tr:first-child td") == [name, "float64", "2.0e+00", "1.0e-06", "-1.0000", "1", "sign_flip"]

@@ -61,7 +61,7 @@ def test_a_healthy_run_shows_no_warning_colour_and_no_scatter_plot(tmp_path):
 def test_each_finding_is_painted_at_its_layer_and_step(tmp_path):
     monitor = monitor_in(tmp_path)
     check(monitor, 0, wrong=["stem.bias"])
-    monitor.settle([Outcome(1, Coverage(1, []), [flipped("body.weight")], [])])
+    monitor.settle([Outcome(1, Coverage(["covered.weight"], []), [flipped("body.weight")], [])])
     sentinel(monitor, 2, nan_in=["head.weight"])
     monitor.close()
     image = pictures(tmp_path)["gradwatch/heat_map"][-1][1][:-LEGEND]
@@ -100,7 +100,7 @@ def test_awkward_names_are_drawn(tmp_path):
     monitor = monitor_in(tmp_path)
     sentinel(monitor, 0)
     alerts = [alert(0, name, operation=name) for name in AWKWARD_NAMES]
-    monitor.settle([Outcome(0, Coverage(5, []), list(map(flipped, AWKWARD_NAMES)), alerts)])
+    monitor.settle([Outcome(0, Coverage(["covered.weight"], []), list(map(flipped, AWKWARD_NAMES)), alerts)])
     monitor.close()
     assert not monitor.notices and len(pictures(tmp_path)) == 2 + len(AWKWARD_NAMES)
 

@@ -70,7 +70,7 @@ def test_alerts_are_grouped_by_cause(tmp_path, report):
 def test_a_run_that_checked_nothing_does_not_pass(tmp_path, report):
     monitor = monitor_in(tmp_path)
     sentinel(monitor, 0)
-    monitor.settle([Outcome(0, Coverage(0, [Skipped("out of memory", None, ("head.weight",))]))])
+    monitor.settle([Outcome(0, Coverage([], [Skipped("out of memory", None, ("head.weight",))]))])
     monitor.close()
     status, text = report(tmp_path)
     assert status == 3 and "Nothing was checked" in text and "out of memory" in text
