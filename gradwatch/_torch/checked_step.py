@@ -52,7 +52,7 @@ class StepChecks:
             for key in filter(self._windows.__contains__, just_updated):
                 self._windows[key].start()
             recorder = self._checker.begin(self._monitor.rare_checks_are_due)
-        recorder.may_give_up = True
+        recorder.patience = 2.0
         recorder.open()
 
     def _window(self, parameters: Mapping[str, Tensor]) -> Window:

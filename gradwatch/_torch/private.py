@@ -49,6 +49,7 @@ FEATURES = {
         *("torch._C:_len_torch_function_stack", "torch._C:_get_function_stack_at"),
         *("torch._C._autograd:_top_saved_tensors_default_hooks", "torch._C:_are_functorch_transforms_active"),
         *("torch._C:_push_on_torch_dispatch_stack", "torch._C:_pop_torch_dispatch_stack"),
+        "torch._C._autograd:_get_sequence_nr",
     ),
     "comparing compiled code with eager mode": (EVAL_FRAME, "torch._dynamo.eval_frame:skip_code"),
     "reusing the norm that clipping computes": (TOTAL_NORM,),
@@ -136,6 +137,16 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def autograd_node_count() -> int:
+    """How many autograd nodes this thread has made, gradwatch's own among them."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def nodes_made_before(node: Node) -> int:
+    """`autograd_node_count` of the thread that made it, at that time."""
+    return node._sequence_nr()
+
+
 def is_tracing() -> bool:
     """Inside `torch.export`, `torch.jit.trace` or a `torch.func` transform, where tensors only stand for values."""
     return torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
@@ -208,9 +219,9 @@ def set_function_modes(modes: Sequence[Any]) -> None:
         torch._C._push_on_torch_function_stack(mode)
 
 
-def is_device_mode(mode: object) -> bool:
-    """`with torch.device(...)`, which insists on the bottom of the stack."""
-    return type(mode).__name__ == "DeviceContext"
+def is_default_device_mode(mode: object) -> bool:
+    """That of `set_default_device` insists on the bottom of the stack. `with torch.device(...)` pops the top."""
+    return type(mode).__name__ == "DeviceContext" and hasattr(mode, "old_device")
 
 
 def declare_to_torchscript(function: Callable[..., Any], operator: str | None) -> None:
@@ -273,6 +284,11 @@ def _argument_names(operator: Any) -> list[str]:
 
 def function_of(context: Any) -> type:
     return cast(type, context._forward_cls)
+
+
+def compiled_graph_id(function_class: type) -> int | None:
+    """Tells apart the Functions of compiled graphs, which all have one name. None for any other Function."""
+    return getattr(function_class, "_aot_id", None) if function_class.__name__ == COMPILED_GRAPH else None
 
 
 def after_backward_of(context: Any, hook: Callable[..., None]) -> Callable[[], None]:

@@ -282,6 +282,8 @@ class Recording:
     losses: list[Tensor] = field(default_factory=list)
     """Fingerprints of the roots' values."""
     accumulates: bool = True
+    began_earlier: bool = False
+    """It reaches a parameter through a forward pass that began before the recording did."""
     enclosing: Live | None = None
     """Of the kernel in whose backward this pass ran."""
 

@@ -58,6 +58,21 @@ def test_a_compiled_graph_runs_through_one_function():
     assert result.grad_fn.name().startswith(private.COMPILED_GRAPH)
 
 
+def test_compiled_graphs_are_told_apart():
+    x = torch.ones(2, requires_grad=True)
+    sine, cosine = (torch.compile(each, backend="aot_eager") for each in (lambda x: x.sin(), lambda x: x.cos()))
+    first, again, other = (private.compiled_graph_id(private.function_of(f(x).grad_fn)) for f in (sine, sine, cosine))
+    assert first == again != other and None not in (first, other)
+    assert private.compiled_graph_id(torch.autograd.Function) is None
+
+
+def test_autograd_nodes_are_counted():
+    x, before = torch.ones(2, requires_grad=True), private.autograd_node_count()
+    y = x.sin().cos()
+    x.detach().sin()
+    assert (private.autograd_node_count(), private.nodes_made_before(y.grad_fn)) == (before + 2, before + 1)
+
+
 def test_a_tensors_identity_is_not_that_of_a_later_one():
     tensor = torch.ones(2)
     identity = private.identity_of(tensor)

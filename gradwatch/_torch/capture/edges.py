@@ -1,5 +1,6 @@
 """Which recorded node each tensor came from."""
 
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
@@ -11,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradwatch._torch import private
 from gradwatch._torch.model import Model
 from gradwatch._torch.operators import Operator, named
-from gradwatch._torch.recording import Edge, Kind, Node
+from gradwatch._torch.recording import Edge, Kind, Node, Recording
 from gradwatch._torch.tensors import is_inexact, tensors_in
 
 AutogradEdge = tuple[AutogradNode, int]
@@ -21,6 +22,7 @@ _UNSEEN = (
     "C++ extension with its own autograd, torch.func.vjp, or a tensor subclass such as DTensor. Wrapped in an "
     "autograd.Function or a torch.library operator, such code is checked."
 )
+_EARLIER = "their gradient passes through a tensor that was computed before the check began."
 
 
 class Edges(Protocol):
@@ -39,6 +41,20 @@ class AutogradEdges:
         self._model, self._view_of, self._key = model, weakref.WeakMethod(view_of), object()
         self._base_key, self._leaves = object(), WeakIdKeyDictionary()
         self._names = WeakIdKeyDictionary({parameter: name for name, parameter in model.parameters().items()})
+        self._first_counts: dict[int, int] = {}
+        self._updated: set[Node] = set()
+
+    def begin(self) -> None:
+        """As the recorder opens on this thread."""
+        self._first_counts.setdefault(threading.get_ident(), private.autograd_node_count())
+
+    def note_update(self, parameters: Iterable[Tensor]) -> None:
+        self._updated.update(map(self.leaf, parameters))
+
+    def began_earlier(self, recording: Recording) -> bool:
+        """Not once the parameter has been updated: a tensor that outlasts that will be there at every step."""
+        earlier = (node for node in recording.nodes if node.kind is Kind.UNRECORDED and node.name == _EARLIER)
+        return any(recording.parameters[name] not in self._updated for name in recording.behind(earlier))
 
     def name(self, leaf: Tensor, name: str | None) -> None:
         self._names[leaf] = name
@@ -88,10 +104,20 @@ class AutogradEdges:
             passed = self.of_autograd(*function.next_functions[number])  # type: ignore[arg-type]
             edge = Node(Kind.OPERATOR, named("view"), passed[0].site, [passed]), 0
         else:
-            sources: list[Edge | None] = list(self.frontier([(function, number)]))
-            edge = Node(Kind.UNRECORDED, Operator(function.name()), sources=sources, name=_UNSEEN), 0
+            sources = self.frontier([(function, number)])
+            reason = _EARLIER if self._is_earlier(function, [node for node, _ in sources]) else _UNSEEN
+            edge = Node(Kind.UNRECORDED, Operator(function.name()), sources=list(sources), name=reason), 0
         self._add(function, number, edge)
         return edge
+
+    def _is_earlier(self, function: AutogradNode, behind: list[Node]) -> bool:
+        """Each thread counts its own nodes, so a low number also needs nothing newer behind it."""
+        if private.nodes_made_before(function) >= self._first_counts.get(threading.get_ident(), 0):
+            return False
+        if not all(node.kind is Kind.LEAF or node.name == _EARLIER for node in behind):
+            return False
+        parameters = {node for node in behind if node.name}
+        return not (parameters and parameters <= self._updated)
 
     def mark(self, tensor: Tensor, edge: Edge, over: int | None = None) -> bool:
         """`over` lets it cover the marks of nodes from that order on."""

@@ -64,19 +64,26 @@ class Listener(TorchFunctionMode):
     def exit_region(self, frame: FrameType) -> None: ...
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not self.is_open or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():
             return func(*args, **kwargs or {})
+        try:
+            return self._handle(func, types, args, kwargs or {}) if self.is_open else func(*args, **kwargs or {})
+        finally:
+            if not self.is_open:
+                _leave_after_handler(self)
+
+    def _handle(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         operator = operator_of(func)
         if operator.name in ("backward", "grad"):
             _thread.callers.append(self)
             try:
-                return func(*args, **kwargs or {})
+                return func(*args, **kwargs)
             finally:
                 _thread.callers.remove(self)
         if operator.unfolds and set(types) <= {torch.Tensor, torch.nn.Parameter} and (unfolded := _unfolded(func)):
             with self.listening():
-                return unfolded(*args, **kwargs or {})
-        return self.on_operator(operator, func, args, kwargs or {})
+                return unfolded(*args, **kwargs)
+        return self.on_operator(operator, func, args, kwargs)
 
     def open(self, on_top: bool = False) -> None:
         """Starts listening on this thread. By default it goes below the user's modes, which may leave first."""
@@ -90,10 +97,11 @@ class Listener(TorchFunctionMode):
             _insert([self], on_top)
 
     def close(self) -> None:
-        """On another thread than `open`, the mode stays on that one's stack, idle, until its next listener."""
-        if self.is_open:
-            self.is_open = False
-            _insert([])
+        """On another thread than `open`, or inside a handler, the mode leaves its stack after the next operator."""
+        was_open = self.is_open
+        self.is_open = False
+        _insert([])
+        if was_open:
             self.eager_patches.close()
             self._patches.close()
             if not any(each.is_open for each in _thread.outside_region):
@@ -102,8 +110,11 @@ class Listener(TorchFunctionMode):
     @contextmanager
     def listening(self) -> Iterator[None]:
         """Inside a handler, where torch has taken the mode off the stack."""
-        with self:
+        private.set_function_modes([*private.function_modes(), self])
+        try:
             yield
+        finally:
+            _remove(self)
 
 
 @contextmanager
@@ -131,9 +142,30 @@ def leave_stack() -> None:
 os.register_at_fork(after_in_child=leave_stack)  # a data loader's workers would stay slow for good
 
 
+def _remove(listener: Listener) -> None:
+    private.set_function_modes([mode for mode in private.function_modes() if mode is not listener])
+
+
+def _leave_after_handler(listener: Listener) -> None:
+    """torch puts a mode back as its handler returns, and only a profile function gets to run right after that.
+
+    Under someone else's profiler, the mode stays on, idle, until a listener opens or closes on this thread.
+    """
+
+    def leave(*_: object) -> None:
+        if listener.is_open:
+            sys.setprofile(None)
+        elif listener in private.function_modes():
+            sys.setprofile(None)
+            _remove(listener)
+
+    if sys.getprofile() is None:
+        sys.setprofile(leave)
+
+
 def _insert(listeners: Sequence[Listener], on_top: bool = False) -> None:
     stack = [mode for mode in private.function_modes() if not isinstance(mode, Listener) or mode.is_open]
-    position = len(stack) if on_top else int(bool(stack) and private.is_device_mode(stack[0]))
+    position = len(stack) if on_top else int(bool(stack) and private.is_default_device_mode(stack[0]))
     stack[position:position] = opened = [each for each in listeners if each.is_open]
     private.set_function_modes(stack)
     for listener in opened:

@@ -25,12 +25,13 @@ from gradwatch._torch.capture.kernels import TRANSFORM, KernelCall, add_fingerpr
 from gradwatch._torch.capture.nodes import Nodes, Started
 from gradwatch._torch.capture.regions import COMPILE, RegionCall, alters_gradients
 from gradwatch._torch.capture.samples import Sampler
+from gradwatch._torch.capture.stretch import Stretch
 from gradwatch._torch.model import Model
 from gradwatch._torch.operators import Operator
 from gradwatch._torch.recording import Kind, Leak, Node, Recording
 from gradwatch._torch.tensors import distinct, is_ordinary, tensors_in
 
-LONGEST_IDLE = 50_000  # operators
+SECONDS_TO_HEAR = 4e-6  # one operator's way through the mode, which is too short to time
 
 
 @dataclass
@@ -63,12 +64,15 @@ class Recorder(Listener):
         self.with_hidden_parameters: list[Node] = []
         self.seconds = 0.0
         self.failed = self.over_budget = self.has_derivative = False
-        self.may_give_up = False
-        """Whether to stop listening in a long stretch without gradients, such as an evaluation or a rollout."""
-        self._idle = 0
+        self.patience = math.inf
+        """The seconds that it may spend in a stretch which leads to no backward pass, such as a rollout."""
+        self.gave_up = False
+        self._stretch = Stretch()
+        self._most_wasted = 0.0
         self._model, self._on_pass, self._report, self._scope = model, on_pass, report, scope
         self._kernel: KernelCall | None = None
         self._region: RegionCall | None = None
+        self._eager_seconds = 0.0
         self._pass: LivePass | None = None
         self._outside_region: list[Any] = []
         self._busy = False
@@ -77,6 +81,15 @@ class Recorder(Listener):
     @property
     def paused(self) -> bool:
         return devices.is_capturing()
+
+    @property
+    def wasted(self) -> float:
+        """The most seconds spent between two backward passes, or since the last, on operators that led to none."""
+        return max(self._most_wasted, self._stretch.wasted())
+
+    def open(self, on_top: bool = False) -> None:
+        self.nodes.autograd.begin()
+        super().open(on_top)
 
     def finish(self) -> None:
         self.close()
@@ -101,8 +114,18 @@ class Recorder(Listener):
                 if self.nodes.snapshots.is_over:
                     self._give_up_values()
                 self._busy = False
-                self.seconds += time.perf_counter() - devices.Waits.seconds - start
+                self._charge(time.perf_counter() - devices.Waits.seconds - start)
         return None
+
+    def _charge(self, seconds: float) -> None:
+        self.seconds += seconds
+        self._stretch.seconds += seconds
+
+    def _give_up_if_hopeless(self) -> None:
+        """Only between calls, where all that has been spent is attributed."""
+        if self._stretch.is_hopeless(self.patience):
+            self.gave_up = True
+            self.close()
 
     def _give_up_values(self) -> None:
         self.over_budget = True
@@ -111,13 +134,28 @@ class Recorder(Listener):
             self._pass.drop_gradients()
 
     def on_operator(self, operator: Operator, function: Function, args: Any, kwargs: Any) -> Any:
-        if self.paused or self._busy or (operator.passive and operator.name != "register_hook"):
+        if self._busy:
+            return function(*args, **kwargs)
+        self._charge(SECONDS_TO_HEAR)
+        if self._stretch.seconds > self.patience and not (self._kernel or self._pass):
+            self._give_up_if_hopeless()
+        if not self.is_open or self._is_irrelevant(operator, kwargs) or self.paused:
             return function(*args, **kwargs)
         if operator.hand_written and self._kernel is None:
             return self._record_kernel(partial(function, *args, **kwargs), operator.name, function, (args, kwargs))
         return self._record(operator, function, args, kwargs, lambda: function(*args, **kwargs))
 
+    def _is_irrelevant(self, operator: Operator, kwargs: Any) -> bool:
+        """Whether it can neither make a gradient nor change a value that has been recorded."""
+        if operator.passive:
+            return operator.name != "register_hook"
+        if torch.is_grad_enabled() or self._kernel or self.casts.rewritten:
+            return False
+        may_write = operator.writes or operator.hand_written or operator.communicates or operator.exposes_memory
+        return not (may_write or "out" in kwargs or kwargs.get("inplace"))
+
     def _record(self, operator: Operator, function: Function, args: Any, kwargs: Any, live: Callable[[], Any]) -> Any:
+        spent = self._stretch.seconds
         pending: _Pending | None = self._guard(self._before, operator, function, args, kwargs)
         modes = observe_with(pending.observer if pending else None)
         try:
@@ -132,6 +170,8 @@ class Recorder(Listener):
                 private.set_dispatch_modes(modes)
         if pending:
             self._guard(self._after, operator, pending, result)
+            if pending.started and not self._kernel:
+                self._stretch.attribute(pending.started.node, self._stretch.seconds - spent)
         if self.casts.rewritten and not operator.random and not operator.writes:
             self._guard(self.casts.compare, self.nodes, operator, function, args, kwargs, result)
         return result
@@ -147,9 +187,6 @@ class Recorder(Listener):
         else:
             records = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
             records = records and not (operator.communicates or operator.exposes_memory or operator.name == "set_data")
-            self._idle = 0 if records else self._idle + 1
-            if self._idle > LONGEST_IDLE and self.may_give_up and not self._pass:
-                self.close()
         if private.is_tracing():
             return _Pending(tensors) if self._kernel else None
         if operator.communicates and self._pass and self._pass.inside and self._pass.inside.kernel:
@@ -245,6 +282,7 @@ class Recorder(Listener):
         """A Function has a `context`, and its forward pass `has_grad` only from outside."""
         custom = None if context is None else private.function_of(context)
         has_grad |= torch.is_grad_enabled()
+        spent = self._stretch.seconds
         call: KernelCall | None = self._guard(self._enter_kernel, name, function, custom, arguments, has_grad)
         if call is None:
             return proceed()
@@ -255,6 +293,7 @@ class Recorder(Listener):
         finally:
             self._kernel = None
             call.abandon()
+        self._stretch.attribute(call.node, self._stretch.seconds - spent)
         if call.kernel.hidden:
             self.with_hidden_parameters.append(call.node)
         return result
@@ -285,7 +324,9 @@ class Recorder(Listener):
         if self._kernel:
             self._kernel.kernel.plain = False
         elif not (self.paused or self._busy or private.is_tracing() or is_recomputed) and torch.is_grad_enabled():
+            spent = self._stretch.seconds
             self._region = self._guard(RegionCall, self.nodes, self._model, frame, self._for_eager_run, modes=True)
+            self._eager_seconds = self._stretch.seconds - spent
 
     def exit_region(self, frame: FrameType) -> None:
         region, self._region = self._region, None
@@ -293,6 +334,9 @@ class Recorder(Listener):
             private.set_dispatch_modes(self._outside_region)
         if region:  # torch 2.11 keeps no result in its frame, so there the graphs are tested as kernels
             self._guard(region.finish, frame.f_locals.get("result"))
+            self._stretch.attribute(next(iter(region.graphs), region.node), self._eager_seconds)
+        if not (self._kernel or self._pass):
+            self._give_up_if_hopeless()
 
     def _for_eager_run(self, on_pass: Callable[[Recording], object]) -> "Recorder":
         return Recorder(self._model, on_pass, self._report, Scope(self._scope.judge, Sampler()))
@@ -300,6 +344,7 @@ class Recorder(Listener):
     def before_update(self, parameters: list[Tensor]) -> None:
         """A forward pass may be waiting for its backward pass while another optimizer steps, as in a GAN."""
         self._guard(self.nodes.snapshots.before_write, parameters)
+        self._guard(self.nodes.autograd.note_update, parameters)
         self.casts.note_writes(parameters)
 
     def on_backward(self, proceed: Function, roots: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
@@ -312,6 +357,8 @@ class Recorder(Listener):
             self.has_derivative = True
             self._guard(derivatives.record, self.nodes, roots, gradients, targets, result)
             return result
+        if outer is None:
+            self._most_wasted = self.wasted
         arguments = self.nodes, self._model, self._guard, self._scope.judge, roots, gradients, targets, outer
         live: LivePass | None = self._guard(LivePass, *arguments) if is_own else None
         if live is None:
@@ -322,18 +369,23 @@ class Recorder(Listener):
         finally:
             self._pass = outer
             live.close()
+            if outer is None:
+                self._stretch = Stretch()
+        with unheard():
+            self._hand_over(live, None if accumulates else result, retains)
+            if outer is None:
+                self.nodes.end_pass()
+                self._stretch = Stretch()
+        return result
+
+    def _hand_over(self, live: LivePass, results: Any, retains: bool) -> None:
         if self._scope.judge:
             with devices.NO_AUTOCAST.entered(), torch.no_grad():
                 self._guard(self._scope.judge.finish)
-        recording = self._guard(live.finish, None if accumulates else result)
-        if recording:
-            with unheard():
-                self._on_pass(recording)
+        if recording := self._guard(live.finish, results):
+            self._on_pass(recording)
         for node in () if retains else live.recording.nodes:
             node.release()
-        if outer is None:
-            self.nodes.end_pass()
-        return result
 
     @staticmethod
     def _unheard_by(outer: LivePass | None, work: Callable[[], Any]) -> Any:
