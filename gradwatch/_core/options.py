@@ -30,7 +30,7 @@ class OptionKeywords(TypedDict, total=False):
     on_alert: Response | Mapping[str, Response]
     log_dir: str | os.PathLike[str] | None
     ignore: str | Sequence[str]
-    repro_bundles: bool
+    repro_bundles: bool | Literal["data"]
     notify: str | Sequence[str] | None
     rerun_spikes: bool
 
@@ -48,7 +48,7 @@ class Options:
     on_alert: Response | Mapping[str, Response] = "warn"
     log_dir: str | os.PathLike[str] | None = None
     ignore: str | Sequence[str] = ()
-    repro_bundles: bool = True
+    repro_bundles: bool | Literal["data"] = True
     notify: str | Sequence[str] | None = field(default=None, repr=False)  # URLs hold secrets
     rerun_spikes: bool = False
 
@@ -69,9 +69,10 @@ class Options:
         _require_globs("ignore", self.ignore)
         if not (self.log_dir is None or isinstance(self.log_dir, str | os.PathLike)):
             raise TypeError(f"log_dir must be a path, not {self.log_dir!r}")
-        for name in ("repro_bundles", "rerun_spikes"):
-            if getattr(self, name) not in (True, False, None):
-                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        if self.repro_bundles not in (True, False, None, "data"):
+            raise TypeError(f"repro_bundles must be True, False or 'data', not {self.repro_bundles!r}")
+        if self.rerun_spikes not in (True, False, None):
+            raise TypeError(f"rerun_spikes must be True or False, not {self.rerun_spikes!r}")
         _require_choice("scope", self.scope, SCOPES)
         self._validate_paths()
         self._validate_responses()

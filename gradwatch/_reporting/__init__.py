@@ -30,14 +30,14 @@ def open_monitor(
 ) -> Monitor:
     """`mirror` receives each check's step and scalars, with the sentinel's latest, for the trainer's loggers."""
     monitor, folder = Monitor(options, rank), _folder(options.log_dir or default_log_dir or new_run_directory())
-    monitor.bundles = Bundles(folder) if options.repro_bundles else None
+    monitor.bundles = Bundles(folder, options.repro_bundles == "data") if options.repro_bundles else None
     if not rank:
         monitor.output = RunLog(folder, monitor.summary, monitor.alerts, monitor.notice, mirror, options.notify)
     return monitor
 
 
-def bundles_in(log_dir: LogDirectory) -> Bundles:
-    return Bundles(_folder(log_dir))
+def bundles_in(log_dir: LogDirectory, allows_data: bool = False) -> Bundles:
+    return Bundles(_folder(log_dir), allows_data)
 
 
 def _folder(log_dir: LogDirectory) -> Folder:

@@ -23,7 +23,7 @@ from gradwatch._core.options import OptionKeywords, Options
         ({"on_alert": {"spike": "drop"}}, "unknown on_alert action"),
         ({"on_alert": "abort"}, "unknown on_alert action"),
         ({"log_dir": 3}, "must be a path"),
-        ({"repro_bundles": "false"}, "repro_bundles must be True or False, not 'false'"),
+        ({"repro_bundles": "false"}, "repro_bundles must be True, False or 'data', not 'false'"),
         ({"rerun_spikes": "no"}, "rerun_spikes must be True or False"),
     ],
 )

@@ -11,7 +11,7 @@ from gradwatch._reporting.bundles import MOST_BUNDLES
 
 
 def cause(operation, error=None):
-    def write(directory):
+    def write(directory, allows_data):
         (directory / "repro.py").write_text(operation)
         if error:
             raise error

@@ -82,7 +82,7 @@ def test_the_page_tells_a_runs_story_in_order(tmp_path, page_of):
     monitor = monitor_in("run")
     monitor.declare(NAMES)
     fault = flipped("body.weight")
-    cause = Cause("Flip", "body", "model.py:13", ("it is the kernel",), False, lambda at: (at / "repro.py").touch())
+    cause = Cause("Flip", "body", "model.py:13", ("it is the kernel",), False, lambda at, _: (at / "repro.py").touch())
     for step in range(8):
         sentinel(monitor, step)
         result = Result([*map(right, NAMES[1:]), Unchecked(NO_FLOAT64, NAMES[:1], quiet=True)])

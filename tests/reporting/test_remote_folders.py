@@ -134,7 +134,7 @@ raise RuntimeError
 def test_a_bundle_is_written_locally_and_then_uploaded(store):
     given = []
 
-    def write(directory):
+    def write(directory, allows_data):
         given.append(directory)
         (directory / "repro.py").write_text("print()")
         (directory / "inputs.pt").write_bytes(b"data")

@@ -1,30 +1,57 @@
 """The repro bundle of one wrong kernel: its call, and the result that it should have given."""
 
-import torch
+from functools import partial
 
+import torch
+from torch import Tensor
+
+from gradwatch._core.errors import NotCheckable
+from gradwatch._numerics.tolerances import FLOOR, FLOOR_16_BIT
+from gradwatch._torch import devices
 from gradwatch._torch.aten import residuals
-from gradwatch._torch.aten.call import AtenCall
+from gradwatch._torch.aten.call import Arguments, AtenCall
 from gradwatch._torch.aten.rules import rule_for
-from gradwatch._torch.localize import bundle
+from gradwatch._torch.localize import bundle, made_up
+from gradwatch._torch.localize.rehearsal import Stage
 from gradwatch._torch.localize.source import literal
 from gradwatch._torch.recording import Slot
-from gradwatch._torch.tensors import map_tensors
+from gradwatch._torch.tensors import copy_of, is_inexact, map_leaves, map_tensors
 
 
 def of_kernel(call: AtenCall, home: torch.device, device: torch.device) -> bundle.Writer | None:
     if rule_for(call.kernel).factors:
         return None
-
-    def script() -> tuple[list[str], dict[str, object]]:
+    try:
         bundle.require_room(call.tensors)
-        slots = {id(tensor): Slot(index) for index, tensor in enumerate(call.inputs)}
-        names = [f"inputs[{index}]" for index in range(len(call.inputs))]
-        arguments = map_tensors(lambda tensor: slots[id(tensor)], call.arguments)
-        listed = ", ".join(f"{name!r}: {literal(value, names)}" for name, value in arguments.items())
-        exact = residuals.exact_outputs(call, device)
-        expected = {str(index): exact[index].cpu() for index in residuals.results(call)}  # type: ignore[union-attr]
-        inputs = [each.to(home) for each in call.inputs] if device != home else call.inputs
-        data: dict[str, object] = {"inputs": inputs, "trainable": [], "incoming": {}, "expected": expected}
-        return [f"return torch.ops.{call.kernel}(**{{{listed}}})"], data
+    except NotCheckable as error:
+        return partial(bundle.refuse, str(error))
+    kernel = call.kernel
+    slots = {id(tensor): Slot(index) for index, tensor in enumerate(call.inputs)}
+    names = [f"inputs[{index}]" for index in range(len(call.inputs))]
+    arguments: Arguments = map_tensors(lambda tensor: slots[id(tensor)], call.arguments)
 
-    return bundle.writer(call.name, "aten", script)
+    def body(disguise: bundle.Disguise) -> list[str]:
+        listed = ", ".join(f"{name!r}: {literal(value, names)}" for name, value in disguise(arguments, False).items())
+        return [f"return torch.ops.{kernel}(**{{{listed}}})"]
+
+    def expected(inputs: list[Tensor]) -> dict[str, Tensor]:
+        disguised = made_up.arguments(arguments, takes_data=False)
+        filled = map_leaves(lambda each: inputs[each.index] if isinstance(each, Slot) else each, disguised)
+        return _exact(AtenCall(kernel, filled, []).repeated(copy_of), devices.CPU if inputs[0].is_cpu else device)
+
+    is_narrow = any(each.element_size() < 4 for each in call.tensors if is_inexact(each))
+    data = {
+        "inputs": [each.to(home) for each in call.inputs] if device != home else call.inputs,
+        "trainable": [],
+        "incoming": {},
+        "expected": _exact(call, device),
+        "tolerance": FLOOR_16_BIT if is_narrow else FLOOR,
+    }
+    draws = rule_for(kernel).reads_outputs or call.arguments.get("dropout_p")
+    refusal = "it draws other numbers each time" if draws else None
+    return bundle.writer(call.name, bundle.Case("aten", body, data, Stage(expected=expected), refusal))
+
+
+def _exact(call: AtenCall, device: torch.device) -> dict[str, Tensor]:
+    exact = residuals.exact_outputs(call, device)
+    return {str(index): exact[index].cpu() for index in residuals.results(call)}  # type: ignore[union-attr]
