@@ -83,6 +83,7 @@ class RunCoverage:
     """
 
     def __init__(self, options: Options) -> None:
+        self.why_unchecked = _BETWEEN_CHECKS
         self._options = options
         self._declared: list[str] = []
         self._trained: dict[str, str | None] = {}
@@ -131,5 +132,5 @@ class RunCoverage:
             elif name not in selected:
                 missing.setdefault(NOT_SELECTED, []).append(name)
             else:
-                missing.setdefault(gaps.get(name) or known_reason or _BETWEEN_CHECKS, []).append(name)
+                missing.setdefault(gaps.get(name) or known_reason or self.why_unchecked, []).append(name)
         return Coverage(covered, [Skipped(reason, None, tuple(names)) for reason, names in missing.items()])

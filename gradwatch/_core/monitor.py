@@ -277,7 +277,7 @@ class Monitor:
             smallest_errors=dict(self._smallest_errors),
             crash=self.crash,
             unchecked_optimizers=[
-                label for label, log in self.optimizers.items() if log.updates and not log.checked_updates
+                label for label, log in self.optimizers.items() if log.has_trained and not log.checked_updates
             ],
             unchecked_backwards=[name for name, is_checked in self._backwards.items() if not is_checked],
         )

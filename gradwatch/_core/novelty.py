@@ -1,4 +1,4 @@
-"""What training has done that no check has seen, and when it is likely to do that again."""
+"""What training has done that checks have missed, and when it is likely to do that again."""
 
 import enum
 from collections.abc import Hashable, Iterable
@@ -17,12 +17,13 @@ class Chance(enum.IntEnum):
 
 
 @dataclass
-class _Awaited:
+class _Sightings:
     last_step: int
     period: int | None = None
     """The steps between the last two sightings."""
     is_regular: bool = False
     checks_since: int = 0
+    checked_at: int | None = None
 
     def seen_at(self, step: int) -> None:
         if step > self.last_step:
@@ -42,30 +43,36 @@ class _Awaited:
 
 
 class Novelty:
-    """A feature is any name for a part of training: an optimizer, a parameter, a kind of operator."""
+    """A feature is any name for a part of training: an optimizer, a parameter, a kind of operator.
+
+    It is awaited when it turns up between checks, and no check has seen it since before the last planned one.
+    """
 
     def __init__(self) -> None:
-        self._checked: set[Hashable] = set()
-        self._awaited: dict[Hashable, _Awaited] = {}
+        self._seen: dict[Hashable, _Sightings] = {}
+        self._awaited: dict[Hashable, _Sightings] = {}
+        self._last_planned = 0
 
     def note(self, step: int, features: Iterable[Hashable], is_checked: bool) -> None:
         for feature in features:
+            sightings = self._seen.get(feature) or _Sightings(step)
+            sightings.seen_at(step)
+            if len(self._seen) < MOST_REMEMBERED:
+                self._seen[feature] = sightings
+            self._awaited.pop(feature, None)
             if is_checked:
-                self._awaited.pop(feature, None)
-                if len(self._checked) < MOST_REMEMBERED:
-                    self._checked.add(feature)
-            elif feature not in self._checked:
-                # The latest goes last, so that the one to make room is the one that has been away longest.
-                awaited = self._awaited.pop(feature, None) or _Awaited(step)
-                awaited.seen_at(step)
-                self._awaited[feature] = awaited
+                sightings.checked_at = step
+            elif sightings.checked_at is None or sightings.checked_at < self._last_planned:
+                self._awaited[feature] = sightings
                 if len(self._awaited) > MOST_AWAITED:
-                    del self._awaited[next(iter(self._awaited))]
+                    del self._awaited[next(iter(self._awaited))]  # the one that has been away longest
 
-    def count_check(self) -> None:
-        for awaited in self._awaited.values():
-            awaited.checks_since += 1
+    def count_check(self, step: int, is_planned: bool) -> None:
+        if is_planned:
+            self._last_planned = step
+        for sightings in self._awaited.values():
+            sightings.checks_since += 1
 
     def chance_at(self, step: int) -> Chance:
-        """That this step does something that no check has seen."""
+        """That this step does something that is awaited."""
         return max((each.chance_at(step) for each in self._awaited.values()), default=Chance.NONE)

@@ -14,13 +14,14 @@ class OptimizerLog:
         self.label = label
         self.updates = 0
         self.checked_updates = 0
+        self.has_trained = False
         self._coverage = coverage
         self._novelty = novelty
         self.hold(())
 
     def hold(self, names: Sequence[str]) -> None:
         """The optimizer's parameters, in the order of the norms to come."""
-        self._names = names
+        self.names = names
         self._trained = np.zeros(len(names), bool)
         self._checked = np.zeros(len(names), bool)
 
@@ -28,7 +29,8 @@ class OptimizerLog:
         """One update's gradient norms, with zero where there is no gradient."""
         self.updates += 1
         self.checked_updates += is_checked
-        if is_checked or not self.checked_updates:
+        if is_checked or norms.any():
+            self.has_trained = True
             self._novelty.note(step, [("optimizer", self.label)], is_checked)
         new = (norms != 0) & ~self._checked
         if not new.any():
@@ -39,8 +41,8 @@ class OptimizerLog:
             self._checked |= new
             names = self._names_at(new)
         else:
-            names = [self._names[int(new.argmax())]]  # one stands for those that train with it
+            names = [self.names[int(new.argmax())]]  # one stands for those that train with it
         self._novelty.note(step, [("parameter", name) for name in names], is_checked)
 
     def _names_at(self, mask: NDArray[np.bool_]) -> list[str]:
-        return [self._names[index] for index in np.flatnonzero(mask).tolist()]
+        return [self.names[index] for index in np.flatnonzero(mask).tolist()]

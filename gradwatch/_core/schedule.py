@@ -77,7 +77,7 @@ class Schedule:
         """May be called for each update of the step."""
         cost = self._spent["check"] - self._spent_at_last_check
         self._spent_at_last_check = self._spent["check"]
-        self.is_planned = False
+        was_planned, self.is_planned = self.is_planned, False
         if step == self._last_checked:
             self._last_cost += cost
             return
@@ -90,7 +90,7 @@ class Schedule:
         self._affordable_since = None
         self._last_cost = cost
         self._last_checked = step
-        self.novelty.count_check()
+        self.novelty.count_check(step, was_planned)
 
     def forecast(self, step: int) -> float:
         """The step at which the next check becomes affordable, if steps go on at their mean pace."""

@@ -49,6 +49,8 @@ class Summary:
     """By precision, the smallest relative error that every check would have seen in what it covered."""
     crash: str | None = None
     """The type of the exception that ended the run."""
+    write_failure: str | None = None
+    """Why some findings could not be written."""
     unchecked_optimizers: list[str] = field(default_factory=list)
     """Those that stepped, and had no update checked."""
     unchecked_backwards: list[str] = field(default_factory=list)
@@ -66,6 +68,8 @@ class Summary:
         reasons = []
         if self.crash:
             reasons.append(f"the run ended with {self.crash}")
+        if self.write_failure:
+            reasons.append("some findings could not be written")
         if not self.finished:
             reasons.append("the run has not closed")
         if not (self.checked_steps and self.coverage):

@@ -60,8 +60,17 @@ class Watch(ABC):
         self._step = step
 
     @abstractmethod
+    def _remove_hooks(self) -> None: ...
+
+    @abstractmethod
     def _detach(self) -> None:
-        """Removes every hook."""
+        """Removes every hook, and settles what is pending."""
+
+    def abandon(self) -> None:
+        """For the copy that a forked process has inherited: it stops, and writes and says nothing."""
+        self._closed = True
+        self._monitor.output = None
+        self._remove_hooks()
 
     def close(self) -> None:
         """Stops watching and prints the summary. Leaving the `with` block does this."""

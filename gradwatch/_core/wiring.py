@@ -55,24 +55,40 @@ class Wiring:
         return notices
 
     def _without_gradient(self) -> Iterator[Notice]:
-        if self._updates in (ABSENT_UPDATES, ZERO_UPDATES):
-            updates, idle = (
-                self._updates,
-                ~self._ever_present if self._updates == ABSENT_UPDATES else self._largest == 0,
+        updates = self._updates if self._updates in (ABSENT_UPDATES, ZERO_UPDATES) else IDLE_UPDATES
+        indices = [index for index in self._idle() if self._is_trainable(index)]
+        if not indices:
+            return
+        names = [self._weights[index].name for index in indices]
+        if not self._largest.any():
+            advice = (
+                "Nor did any other parameter of their optimizer. Check that zero_grad() does not come between "
+                "backward() and step(), and that the loss is computed from these very parameters, not from a copy."
             )
+        elif self._ever_present[indices].all() and updates == ZERO_UPDATES:
+            advice = "It is exactly zero: look for dead units, a mask or a factor of zero on the way to the loss."
+        else:
+            advice = (
+                f"Check that the forward pass calls {_module_of(names[0]) or 'them'}, and that no detach() or no_grad "
+                "lies between it and the loss."
+            )
+        text = f"{list_names(names)} got no gradient in {updates} updates, though trainable. {advice}"
+        yield Notice(f"{text} If that is intended, freeze them.", "no_gradient", names, key=f"no_gradient {names[0]}")
+
+    def _idle(self) -> list[int]:
+        if self._updates in (ABSENT_UPDATES, ZERO_UPDATES):
+            idle = ~self._ever_present if self._updates == ABSENT_UPDATES else self._largest == 0
             routed = {self._weights[index].siblings for index in np.flatnonzero(~idle).tolist()} - {None}
             indices = [index for index in np.flatnonzero(idle).tolist() if self._weights[index].siblings not in routed]
         else:
             waited = self._updates - self._busy
-            updates = IDLE_UPDATES
-            indices = np.flatnonzero((waited >= updates) & (waited < updates + VANISHING_UPDATES)).tolist()
-        if names := [self._weights[index].name for index in indices if self._is_trainable(index)]:
-            text = (
-                f"{list_names(names)} got no gradient in {updates} updates, though trainable. Check that the forward "
-                f"pass calls {names[0].rpartition('.')[0] or 'them'}, and that no detach() or no_grad lies between it "
-                "and the loss. If that is intended, freeze them."
-            )
-            yield Notice(text, "no_gradient", names, key=f"no_gradient {names[0]}")
+            indices = np.flatnonzero((waited >= IDLE_UPDATES) & (waited < IDLE_UPDATES + VANISHING_UPDATES)).tolist()
+        if not indices:
+            return []
+        # A bias cancels out of a difference, as a Wasserstein critic's last one does, while its layer trains.
+        working = {_module_of(self._weights[index].name) for index in np.flatnonzero(self._recent > 0).tolist()}
+        cancels = self._ever_present & ~self._matrices
+        return [i for i in indices if not (cancels[i] and _module_of(self._weights[i].name) in working)]
 
     def _vanishing(self) -> Iterator[Notice]:
         sizes = self._recent / self._root_sizes
@@ -86,6 +102,10 @@ class Wiring:
                 "tiny scale, or depth without normalisation or residual connections."
             )
             yield Notice(text, "vanishing", names, key="vanishing")
+
+
+def _module_of(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def not_optimized(names: Sequence[str], updates: int) -> Notice:

@@ -322,6 +322,11 @@ class GluonWatch(Watch):
             if begin_next and not (self._in_estimator or self._closed):
                 self.begin_step(follows_update=True)
 
+    def _remove_hooks(self) -> None:
+        self._hooks.close()
+        if self._recorded:
+            self._recorded.stop_listening()
+
     def _detach(self) -> None:
         recorded, self._recorded = self._recorded, None
         self._hooks.close()

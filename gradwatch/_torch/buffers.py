@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from gradwatch._torch.capture.intercept import unheard
 from gradwatch._torch.model import Model
 from gradwatch._torch.tensors import is_finite
 
@@ -19,12 +20,13 @@ class BufferBackup:
 
     def save(self) -> None:
         buffers = ((module, name, getattr(module, name, None)) for module, name in self._places)
-        self._saved = [
-            (m, name, b.detach().clone()) for m, name, b in buffers if b is not None and not nn.parameter.is_lazy(b)
-        ]
+        with unheard():
+            self._saved = [
+                (m, name, b.detach().clone()) for m, name, b in buffers if b is not None and not nn.parameter.is_lazy(b)
+            ]
 
     def repair(self) -> None:
-        with torch.no_grad():
+        with unheard(), torch.no_grad():
             for module, name, saved in self._saved:
                 buffer = getattr(module, name)
                 if buffer.shape == saved.shape and not is_finite([buffer]):

@@ -1,119 +1,84 @@
-"""Records one step, and runs the table's checks on each backward pass as it ends."""
+"""What lasts from one check to the next: the tables' checks with their memory, and the choice of what to record."""
 
 import math
-import time
-from collections.abc import Callable
 
 from torch.nn.parameter import is_lazy
 
-from gradwatch._core.checks import Request, Result, Runner, failure
-from gradwatch._core.errors import NotCheckable, contained
+from gradwatch._core.checks import Request, Result, Runner
+from gradwatch._core.errors import NotCheckable
 from gradwatch._core.options import Options
-from gradwatch._core.random_streams import unfollowed
-from gradwatch._core.records import Notice, list_names
+from gradwatch._core.records import list_names
 from gradwatch._numerics.verdict import Unchecked
 from gradwatch._torch import devices
 from gradwatch._torch.aten.judge import Judge
 from gradwatch._torch.capture.recorder import Recorder, Scope
 from gradwatch._torch.capture.samples import Sampler
-from gradwatch._torch.checks import AFTER_BACKWARD
+from gradwatch._torch.checks import AFTER_BACKWARD, AROUND_UPDATE, BEFORE_UPDATE
 from gradwatch._torch.model import Model
 from gradwatch._torch.recording import Kind, Recording
 from gradwatch._torch.tensors import is_ordinary, size_of
 
 SMALL_STEP = 2**25  # bytes of weights, activations and gradients; up to here, "auto" also records the whole step
 MANY_TENSORS = 1000  # replaying an operator takes a millisecond, whatever its size
+LEAST_PATIENCE = 2.0  # seconds
 _NO_MEMORY = "the whole step does not fit in the free memory, so its kernels were checked as they ran."
 
 
 class Checker:
-    """Call `begin`, let the step run, `take` the results at each update, and `end`."""
-
-    def __init__(
-        self,
-        model: Model,
-        options: Options,
-        on_recording: Callable[[Recording], object] = lambda recording: None,
-        most_bytes: float | None = None,
-    ) -> None:
-        self._model, self._options, self._on_recording = model, options, on_recording
+    def __init__(self, model: Model, options: Options, most_bytes: float | None = None) -> None:
+        self.model = model
+        self.options = options
+        self.before_update = Runner(BEFORE_UPDATE)
+        self.around_update = Runner(AROUND_UPDATE)
+        self.patience = LEAST_PATIENCE
+        """What a recorder may spend on work that leads to no backward pass, such as a validation or a rollout."""
+        self._after_backward = Runner(AFTER_BACKWARD, gives_coverage=True)
         self._most_bytes = most_bytes or SMALL_STEP
-        self._runner, self._sampler = Runner(AFTER_BACKWARD, gives_coverage=True), Sampler()
+        self._sampler = Sampler()
         self._sampler.every_call = options.wants("finite_difference")
-        self._judge: Judge | None = None
-        self.recorder: Recorder | None = None
-        self.request = Request(options, ())
-        self.passes = 0
-        self.trained: dict[str, None] = {}
-        self._result, self._seconds = Result(), 0.0
-        self._is_too_large = self._cpu_found_fault = False
+        self._is_too_large = False
+        self._cpu_found_fault = False
 
-    def begin(self, thorough: bool) -> Recorder:
-        options, parameters = self._options, self._model.parameters()
-        names = dict.fromkeys(name for name in options.select(parameters) if parameters[name].requires_grad)
-        self.request, self.passes, self.trained = Request(options, names, thorough), 0, {}
+    def next_scope(self, thorough: bool) -> Scope:
+        options = self.options
         self._sampler.begin()
         wants_cpu = options.wants("cpu") or (options.paths == "auto" and (thorough or self._cpu_found_fault))
         wants_float64 = options.paths == "auto" or options.wants("float64")
-        self._judge = Judge(wants_float64, wants_cpu) if wants_float64 or wants_cpu else None
-        most_bytes = math.inf if options.scope == "step" else self._most_bytes
-        fits = not self._is_too_large and all(map(is_ordinary, parameters.values()))
-        fits = fits and (most_bytes == math.inf or len(parameters) < MANY_TENSORS)
-        sized = (each for each in parameters.values() if each.requires_grad and not is_lazy(each))
-        fits = fits and sum(map(size_of, sized)) < most_bytes / 2
-        is_complete = options.scope == "step" or (options.scope == "auto" and fits)
-        scope = Scope(self._judge, self._sampler, is_complete, most_bytes)
-        self.recorder = Recorder(self._model, self._on_pass, self._note, scope)
-        return self.recorder
+        judge = Judge(wants_float64, wants_cpu) if wants_float64 or wants_cpu else None
+        if options.scope == "step":
+            return Scope(judge, self._sampler)
+        return Scope(judge, self._sampler, options.scope == "auto" and self._may_fit(), self._most_bytes)
 
-    def end(self) -> None:
-        recorder, self.recorder = self.recorder, None
-        if recorder:
-            self._seconds += recorder.seconds
-            self._is_too_large |= recorder.over_budget
-            # A derivative inside the loss can be checked only in a whole recording, so that is worth its memory.
-            if recorder.has_derivative and self._most_bytes < math.inf:
-                self._most_bytes, self._is_too_large = math.inf, False
-            recorder.finish()
-        self._judge = None
+    def _may_fit(self) -> bool:
+        parameters = self.model.parameters().values()
+        if self._is_too_large or not all(map(is_ordinary, parameters)):
+            return False
+        if len(parameters) >= MANY_TENSORS and self._most_bytes < math.inf:
+            return False
+        sized = (each for each in parameters if each.requires_grad and not is_lazy(each))
+        return sum(map(size_of, sized)) < self._most_bytes / 2
 
-    def take(self) -> Result:
-        result, self._result = self._result, Result()
-        return result
+    def learn_from(self, recorder: Recorder) -> None:
+        """From one that has ended, for the next."""
+        self._is_too_large |= recorder.over_budget
+        # A derivative inside the loss can be checked only in a whole recording, so that is worth its memory.
+        if recorder.has_derivative and self._most_bytes < math.inf:
+            self._most_bytes = math.inf
+            self._is_too_large = False
+        # A validation seldom comes twice in a row. If it does, every update may follow as long a rollout.
+        self.patience = 4 * self.patience if recorder.gave_up else max(LEAST_PATIENCE, 2 * recorder.wasted)
 
-    def take_seconds(self) -> float:
-        """The time spent since the last call."""
-        seconds, self._seconds = self._seconds, 0.0
-        if self.recorder:
-            seconds, self.recorder.seconds = seconds + self.recorder.seconds, 0.0
-        return seconds
-
-    def _note(self, notice: Notice) -> None:
-        self._result.add(failure(notice, self.request.names))
-
-    def _on_pass(self, recording: Recording) -> None:
-        if not recording.parameters and all(node.kind in (Kind.LEAF, Kind.UNRECORDED) for node in recording.nodes):
-            return
-        start = time.perf_counter()
-        with contained("checking a backward pass", self._note), unfollowed():
-            self._on_recording(recording)
-            trained = {name: None for name, leaf in recording.parameters.items() if recording.live[leaf].reached}
-            self.passes += bool(trained)
-            self.trained |= trained
-            self._result.add(self._check(recording))
-        self._seconds += time.perf_counter() - start
-
-    def _check(self, recording: Recording) -> Result:
+    def check_pass(self, recording: Recording, request: Request, judge: Judge | None) -> Result:
         result = Result()
-        if not recording.complete and self._options.scope == "step":
+        if not recording.complete and self.options.scope == "step":
             result.verdicts.append(Unchecked(_NO_MEMORY))
         if recording.enclosing is None:
-            result.verdicts += _idle_paths(recording, self._options)
+            result.verdicts += _idle_paths(recording, self.options)
         for each in (*_eager_runs(recording), recording):
-            result.add(self._runner.run(each, self.request))
+            result.add(self._after_backward.run(each, request))
         self._cpu_found_fault |= any(fault.path == "cpu" for each in result.findings for fault in each.faults)
-        if self._judge and self._judge.left_off_cpu:
-            kernels = list_names(sorted(self._judge.left_off_cpu))
+        if judge and judge.left_off_cpu:
+            kernels = list_names(sorted(judge.left_off_cpu))
             reason = f"{kernels} cannot run on the CPU, or not at this size. The device's float64 was the reference."
             result.verdicts.append(Unchecked(reason, path="cpu"))
         return result

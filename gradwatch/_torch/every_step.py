@@ -2,7 +2,8 @@
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from operator import is_
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -13,6 +14,7 @@ from gradwatch._core.errors import contained
 from gradwatch._core.monitor import Monitor
 from gradwatch._core.outcome import Outcome
 from gradwatch._core.policy import worth_explaining
+from gradwatch._core.records import KINDS, SUSPICIONS, list_names
 from gradwatch._torch import devices, private
 from gradwatch._torch.capture.norms import Norms
 from gradwatch._torch.checks.sentinel import Observation, Sentinel
@@ -27,15 +29,23 @@ KEPT_LATE_STEPS = 4  # whose batches are held while the host runs ahead of the d
 
 class EveryStep:
     def __init__(self, model: Model, monitor: Monitor, can_record: bool) -> None:
-        self._model, self._monitor, self._can_record, options = model, monitor, can_record, monitor.options
+        options = monitor.options
         self.norms = Norms()
         self.micro_batches: deque[MicroBatch] = deque(maxlen=KEPT_MICRO_BATCHES)
         self.acts = options.acts_on("nonfinite") or options.acts_on("spike") or options.rerun_spikes
         """Whether a reading can change its own update, so that every step must wait for it."""
+        self.acts_only_at_checks = not self.acts and any(map(options.acts_on, KINDS + SUSPICIONS))
+        self._model = model
+        self._monitor = monitor
+        self._can_record = can_record
         self._sentinels: weakref.WeakKeyDictionary[Any, Sentinel] = weakref.WeakKeyDictionary()
         self._local_norms: unrecorded.LocalNorms | None = None
-        self._devices = [devices.CPU, *devices.accelerators(model.parameters().values())]
+        self._devices = [devices.CPU]
         self._nans = 0
+        self._find_devices()
+
+    def _find_devices(self) -> None:
+        self._devices = [devices.CPU, *devices.accelerators(self._model.parameters().values())]
 
     def wait_for_devices(self) -> None:
         """The work that they finish is the training's."""
@@ -70,25 +80,37 @@ class EveryStep:
             self._local_norms.remove()
             self._local_norms = None
 
+    def sentinel_of(self, optimizer: Any) -> Sentinel:
+        return self._sentinels[optimizer]
+
     def read(
-        self, step: int, optimizer: Any, listed: list[Tensor], scaler: Any, scaled: bool, is_checked: bool
+        self, step: int, optimizer: Any, listed: list[Tensor], scaler: Any, scaled: bool, at_once: bool
     ) -> list[Observation]:
         """This update's reading, or on an accelerator those of earlier ones that have arrived."""
-        sentinel = self._sentinels.get(optimizer)
-        known = sentinel.parameters if sentinel else []
-        if sentinel is None or len(listed) != len(known) or (is_checked and _ids(listed) != _ids(known)):
-            sentinel = self._sentinels[optimizer] = Sentinel(self._model, listed)
-        reading, unread, seen = (
-            self.norms.read(listed, scaler.scale if scaled and scaler else None),
-            sentinel.unread,
-            [],
-        )
-        unread.append(Observation(step, reading, scaler, self.micro_batches if len(unread) < KEPT_LATE_STEPS else ()))
-        at_once = is_checked or self.acts or reading.transfer.immediate
+        seen = self._follow(optimizer, listed)
+        sentinel = self._sentinels[optimizer]
+        unread = sentinel.unread
+        reading = self.norms.read(listed, scaler.scale if scaled and scaler else None)
+        micro_batches = self.micro_batches if len(unread) < KEPT_LATE_STEPS else ()
+        unread.append(Observation(step, reading, scaler, micro_batches, sentinel.log, sentinel.names))
+        at_once = at_once or self.acts or reading.transfer.immediate
         # Ranks must all read at the same step, so they cannot go by what their own device has finished.
         waits = at_once or self._monitor.rank is not None
         while len(unread) > (0 if at_once else 1) and (waits or unread[0].reading.transfer.has_arrived):
             seen.append(self._read_oldest(sentinel, is_current=len(unread) == 1))
+        return seen
+
+    def _follow(self, optimizer: Any, listed: list[Tensor]) -> list[Observation]:
+        """If the optimizer's parameters have changed, returns what was still unread of the old ones."""
+        sentinel = self._sentinels.get(optimizer)
+        if sentinel and len(listed) == len(sentinel.parameters) and all(map(is_, listed, sentinel.parameters)):
+            return []
+        self._find_devices()
+        if sentinel is None:
+            label = f"{type(optimizer).__name__} of {list_names(self._model.names_of(listed), 1)}"
+            sentinel = self._sentinels[optimizer] = Sentinel(self._monitor.follow(label, ()))
+        seen = [self._read_oldest(sentinel, is_current=False) for _ in range(len(sentinel.unread))]
+        sentinel.hold(self._model, listed)
         return seen
 
     def _read_oldest(self, sentinel: Sentinel, is_current: bool) -> Observation:
@@ -102,7 +124,9 @@ class EveryStep:
         for sentinel in self._sentinels.values():
             while sentinel.unread:
                 self.wait_for_devices()
-                self.explain(seen := self._read_oldest(sentinel, is_current=False), result := Result())
+                seen = self._read_oldest(sentinel, is_current=False)
+                seen.note(is_checked=False)
+                self.explain(seen, result := Result())
                 yield self._monitor.conclude(seen.step, result)
 
     def explain(self, seen: Observation, result: Result) -> None:
@@ -135,7 +159,3 @@ class EveryStep:
 
 def _is_nan(finding: Finding) -> bool:
     return any(fault.kind == "nonfinite" for fault in finding.faults)
-
-
-def _ids(tensors: Iterable[Tensor]) -> list[int]:
-    return list(map(id, tensors))

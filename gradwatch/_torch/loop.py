@@ -3,7 +3,7 @@
 import atexit
 import sys
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any, TypeVar
@@ -13,31 +13,37 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwatch._core.checks import Result
+from gradwatch._core.errors import NotCheckable
 from gradwatch._core.monitor import Monitor
 from gradwatch._core.options import Options
-from gradwatch._core.outcome import Outcome
 from gradwatch._core.policy import Action
 from gradwatch._core.records import GradientError
 from gradwatch._core.replaying import is_replaying
 from gradwatch._core.watch import Stop, Watch
 from gradwatch._torch import devices, private
 from gradwatch._torch.buffers import BufferBackup
+from gradwatch._torch.capture.graphs import Graphs
 from gradwatch._torch.capture.intercept import unheard
 from gradwatch._torch.capture.steps import Scaler, Steps, innermost, parameters_of
-from gradwatch._torch.checked_step import StepChecks
+from gradwatch._torch.checked_update import CheckedUpdate
+from gradwatch._torch.checker import Checker
 from gradwatch._torch.checks.sentinel import UNCHANGED_STEPS, Unoptimized
 from gradwatch._torch.distributed.exchange import Exchange, current_rank
-from gradwatch._torch.distributed.ranks import Message, Ranks
+from gradwatch._torch.distributed.ranks import Ranks
 from gradwatch._torch.every_step import EveryStep
 from gradwatch._torch.model import Model
 from gradwatch._torch.replay.rerun import MicroBatch, own_copy
-from gradwatch._torch.turns import Turns
+from gradwatch._torch.step_counter import StepCounter
+from gradwatch._torch.update import Run, Update
 
 Value = TypeVar("Value")
 OpenMonitor = Callable[[int | None], Monitor]
 LONGEST_WINDOW = 1024  # backward passes without an update
-MOST_UNRECORDED = 3
 _CAPTURED = "the update was captured in a CUDA graph, whose replays gradwatch cannot see. Run some steps without it."
+
+
+class ByHand:
+    """Stands for the optimizer of a loop that updates its weights itself."""
 
 
 def watch(module: nn.Module, optimizer: Any, options: Options, open_monitor: OpenMonitor) -> "TorchWatch":
@@ -50,7 +56,7 @@ def watch(module: nn.Module, optimizer: Any, options: Options, open_monitor: Ope
 
 
 class TorchWatch(Watch):
-    """Implements `steps.Observer`."""
+    """Implements `steps.Observer`. The methods stand in the order of a step."""
 
     def __init__(
         self,
@@ -62,9 +68,9 @@ class TorchWatch(Watch):
         quiet: Callable[[], AbstractContextManager[object]] = nullcontext,
         unsupported: str | None = None,
         names: dict[str, Tensor] | None = None,
+        by_hand: bool = False,
     ) -> None:
         """Unless it `counts_steps` itself, call `begin` and `end` around each. `names` overrides the module's own."""
-        self._module, self._counts_steps = module, counts_steps
         self.model = Model(module, quiet)
         for name, parameter in (names or {}).items():
             self.model.add_parameter(name, parameter)
@@ -75,102 +81,57 @@ class TorchWatch(Watch):
         self.stopped = False
         self.closes_on_raise = False
         self.on_close = ExitStack()
-        self._can_record = self._say_what_is_missing(unsupported or self.model.unsupported())
-        if inner and not any(map(self.holds_model, inner)):
-            monitor.notice("the optimizer holds none of the model's parameters. Was it built for another copy?")
-        self._checks, self._every_step = (
-            StepChecks(self.model, monitor),
-            EveryStep(self.model, monitor, self._can_record),
-        )
-        self._turns, self._unoptimized = Turns(map(id, inner)), Unoptimized()
-        self._late: list[Outcome] = []
-        self._buffers = BufferBackup(self.model) if options.response("nonfinite") in ("skip", "stop") else None
-        self._in_step = self._is_due = self._drops = self._is_updating = False
-        self._unrecorded = 0
-        self._ranks = None
-        if monitor.rank is not None:
-            weak = weakref.proxy(self)
-            self._ranks = Ranks(
-                monitor, Exchange.of_process_group(), lambda step: weak._resume(step), lambda: weak._step
-            )
-            self.on_close.callback(self._ranks.unpatch)
-        self._steps = Steps(self, inner)
-        for undo in (self._steps.close, self._every_step.norms.close):
-            self.on_close.callback(undo)
-        self._release = weakref.finalize(self, _release, self.on_close, self._checks)
-        self._release.atexit = False
-        self._at_exit = atexit.register(partial(_close_at_exit, weakref.ref(self), monitor))
+        self._module = module
+        self._counts_steps = counts_steps
+        self._by_hand = ByHand() if by_hand else None
+        self._can_record = self._say_what_is_missing(unsupported or self.model.unsupported(), inner)
+        self._counter = StepCounter(map(id, inner))
+        self._checker = Checker(self.model, options)
+        self._unoptimized = Unoptimized()
+        self._begun: int | None = None
+        self._is_planned = False
+        """Whether all ranks check this step."""
+        self._check: CheckedUpdate | None = None
+        self._open_check = self.on_close.enter_context(ExitStack())
+        self._update: Update | None = None
+        """While an optimizer steps."""
+        buffers = BufferBackup(self.model) if options.response("nonfinite") in ("skip", "stop") else None
+        self._run = Run(self.model, monitor, EveryStep(self.model, monitor, self._can_record), buffers)
+        self._attach(inner)
 
-    def _say_what_is_missing(self, unsupported: str | None) -> bool:
+    def _say_what_is_missing(self, unsupported: str | None, optimizers: list[Optimizer]) -> bool:
+        """Returns whether a step can be recorded."""
+        monitor = self._monitor
         missing = private.missing_features()
         for feature, symbol in missing.items():
-            self._monitor.notice(f"this torch lacks {symbol}, so gradwatch does without {feature}. Upgrade gradwatch.")
+            monitor.notice(f"this torch lacks {symbol}, so gradwatch does without {feature}. Upgrade gradwatch.")
+        if optimizers and not any(map(self.holds_model, optimizers)):
+            monitor.notice("the optimizer holds none of the model's parameters. Was it built for another copy?")
         if unsupported:
-            self._monitor.notice(f"{unsupported} is not supported, so only the NaN sentinel runs. DDP and FSDP2 are.")
+            reason = f"{unsupported} is not supported, so only the NaN sentinel runs. DDP and FSDP2 are."
+            monitor.notice(reason)
+            monitor.coverage.why_unchecked = reason
+        if private.RECORDING in missing:
+            monitor.coverage.why_unchecked = "a step cannot be recorded with this torch. Upgrade gradwatch."
         return not unsupported and private.RECORDING not in missing
 
-    def begin(self, step: int, batch: Any = None) -> None:
-        """Further calls for the same step do nothing, unless the batch's shapes make a check due."""
-        if self._in_step and step != self._step:
-            self.end()
-        if self._closed or (self._in_step and (self._is_due or self._turns.has_begun or batch is None)):
-            return
-        was_in_step, self._in_step, self._step = self._in_step, True, step
-        with self._monitor.guard("starting a step"):
-            if self._turns.is_owed(step):
-                self._monitor.schedule.demand()
-            self._is_due = self._monitor.schedule.due(step, _shapes(batch)) and self._can_record
-            if self._buffers and not was_in_step:
-                with private.without_function_modes():
-                    self._buffers.save()
-        if self._is_due:
-            self._every_step.wait_for_devices()
-            with self._monitor.guard("preparing a check", "check"):
-                self._steps.move_inside_other_hooks()
-                held = {id(each): parameters_of(each) for each in self._steps.adopted}
-                named = {key: dict(zip(self.model.names_of(own), own, strict=True)) for key, own in held.items()}
-                self._checks.begin(named, self._turns.since_backward)
-
-    def end(self) -> None:
-        if self._checks.is_recording:
-            with self._monitor.guard("finishing a check", "check"):
-                if not self._checks.is_concluded:  # an optimizer that was expected to step has not
-                    self._late.append(self._checks.conclude(self._step, Result()))
-                self._checks.end()
-        self._in_step = self._is_due = False
-        self._turns.end_step()
-
-    def go_to(self, step: int) -> None:
-        if self._counts_steps and self._in_step:
-            self.begin(step)
-        self._step = step
-
-    def _resume(self, step: int) -> None:
-        self.end()
-        self._monitor.schedule.demand()
-        self._step = step
-        if self._counts_steps:
-            self.begin(step)
-
-    def forward(self, loss_fn: Callable[[Any, Any], Value], batch: Any) -> Value:
-        return self.micro_batch(partial(loss_fn, self._module), batch)
-
-    def micro_batch(
-        self, compute: Callable[[Any], Value], batch: Any, live: Callable[[], Value] | None = None
-    ) -> Value:
-        """Runs `live`, by default `compute(batch)`, and keeps what is needed to run it again."""
-        live, reference = live or partial(compute, batch), self._monitor.options.reference
-        if (
-            self._closed
-            or is_replaying()
-            or not torch.is_grad_enabled()
-            or torch.compiler.is_compiling()
-            or devices.is_capturing()
-        ):
-            return live()
-        self.begin(self._step, batch)
-        part = MicroBatch(compute, own_copy(batch), reference and partial(reference, self._module))
-        return self._every_step.run_micro_batch(part, live, self._is_due)
+    def _attach(self, optimizers: list[Optimizer]) -> None:
+        monitor = self._monitor
+        if monitor.rank is not None:
+            weak = weakref.proxy(self)
+            exchange = Exchange.of_process_group()
+            self._run.ranks = Ranks(monitor, exchange, lambda step: weak._rejoin(step), lambda: weak._step)
+            self.on_close.callback(self._run.ranks.unpatch)
+            # Rank 0 checks what is new on its own, and must not act on that before the others have heard.
+            if self._run.every_step.acts_only_at_checks:
+                monitor.schedule.follows_novelty = False
+        self._graphs = Graphs()
+        self._steps = Steps(self, optimizers)
+        for undo in (self._graphs.close, self._steps.close, self._run.every_step.norms.close):
+            self.on_close.callback(undo)
+        self._release = weakref.finalize(self, self.on_close.close)
+        self._release.atexit = False
+        self._at_exit = atexit.register(partial(_close_at_exit, weakref.ref(self), monitor))
 
     @property
     def writes(self) -> bool:
@@ -184,28 +145,129 @@ class TorchWatch(Watch):
     def holds_model(self, optimizer: Optimizer) -> bool:
         return not set(map(id, self.model.parameters().values())).isdisjoint(map(id, parameters_of(optimizer)))
 
-    def around_backward(self, run: Callable[[], Any]) -> Any:
-        if devices.is_capturing():
-            return run()
-        if not self._is_updating:
-            self._drops = False
-            if self._turns.backward() == LONGEST_WINDOW:
-                self._say_that_nothing_steps()
-                self._checks.end()
-        return self._checks.around_backward(run) if self._checks.is_recording and not self._is_updating else run()
+    def go_to(self, step: int) -> None:
+        if self._counts_steps and self._begun is not None:
+            self.begin(step)
+        self._step = step
+
+    def _rejoin(self, step: int) -> None:
+        self.end()
+        self._monitor.schedule.demand()
+        self._step = step
+        if self._counts_steps:
+            self.begin(step)
+
+    def begin(self, step: int, batch: Any = None) -> None:
+        """Further calls for the same step do nothing, unless the batch's shapes make a check due."""
+        if self._closed or (step == self._begun and (self._check or self._counter.has_begun or batch is None)):
+            return
+        if step != self._begun:
+            self.end()
+        self._step = step
+        self._plan(batch)
+
+    def _plan(self, batch: Any = None) -> None:
+        is_due = False
+        with self._monitor.guard("starting a step"):
+            is_due = self._monitor.schedule.due(self._step, _shapes(batch)) and self._can_record
+            self._is_planned = is_due and self._monitor.schedule.is_planned
+            if self._run.buffers and self._step != self._begun:
+                self._run.buffers.save()
+        self._begun = self._step
+        if not is_due:
+            self._close_check()
+        elif not self._check:
+            self._start_check()
+
+    def _start_check(self) -> None:
+        self._run.every_step.wait_for_devices()
+        with self._monitor.guard("preparing a check", "check"):
+            self._steps.move_inside_other_hooks()
+            with unheard():
+                check = CheckedUpdate(self._checker, self._monitor.rare_checks_are_due)
+                for optimizer in self._steps.adopted:
+                    if id(optimizer) in self._counter.since_backward:
+                        check.follow(id(optimizer), self.model.named(parameters_of(optimizer))).start()
+            check.recorder.patience = self._checker.patience
+            self._open_check.callback(check.close)
+            self._check = check
+            check.record()
+
+    def forward(self, loss_fn: Callable[[Any, Any], Value], batch: Any) -> Value:
+        return self.micro_batch(partial(loss_fn, self._module), batch)
+
+    def micro_batch(
+        self, compute: Callable[[Any], Value], batch: Any, live: Callable[[], Value] | None = None
+    ) -> Value:
+        """Runs `live`, by default `compute(batch)`, and keeps what is needed to run it again."""
+        live = live or partial(compute, batch)
+        if self._closed or torch.compiler.is_compiling() or is_replaying():
+            return live()
+        if not torch.is_grad_enabled() or devices.is_capturing():
+            return live()
+        if self._begun == self._step or not self._counter.has_begun:
+            self.begin(self._step, batch)
+        reference = self._monitor.options.reference
+        part = MicroBatch(compute, own_copy(batch), reference and partial(reference, self._module))
+        if any(isinstance(leaf, Iterator) for leaf in (batch if type(batch) in (tuple, list) else [batch])[:8]):
+            part = MicroBatch(_refuse_iterator, None, reference and _refuse_iterator)
+        return self._run.every_step.run_micro_batch(part, live, self._check is not None)
+
+    def around_backward(self, roots: Sequence[Any], proceed: Callable[[], Any]) -> Any:
+        if devices.is_capturing() or self._update:  # an optimizer may evaluate its closure again
+            return proceed()
+        self._run.drops = False
+        self._counter.count_backward()
+        if self._counter.passes == LONGEST_WINDOW:
+            self._say_that_nothing_steps()
+            self._close_check()
+        check = self._check
+        with self._monitor.guard("looking at the graph"):
+            self._run.graphs[self._graphs.of(roots)] = check is not None and check.recorder.is_open
+        if check:
+            self._follow_gradients(check, check.before_backward)
+        try:
+            result = proceed()
+        finally:
+            self._graphs.restart()
+        if check:
+            self._follow_gradients(check, check.after_backward)
+        if self._by_hand:
+            self._update_by_hand()
+        return result
+
+    def _follow_gradients(self, check: CheckedUpdate, notify: Callable[[], None]) -> None:
+        self._run.every_step.wait_for_devices()
+        with unheard(), self._monitor.guard("following the gradients", "check"):
+            for optimizer in self._steps.adopted:
+                check.follow(id(optimizer), self.model.named(parameters_of(optimizer)))
+            notify()
+
+    def on_nested_backward(self, roots: Sequence[Any]) -> None:
+        self._graphs.add_nested(roots)
+
+    def on_other_thread(self) -> None:
+        self._run.saw_other_thread = True
+
+    def _update_by_hand(self) -> None:
+        """Nothing shows when such a loop writes its weights, so each backward pass counts as an update."""
+        listed = [each for each in self.model.parameters().values() if each.grad is not None]
+        if listed:
+            self.before_update(self._by_hand, None, False, listed)
+            self.after_update(self._by_hand, 0)
 
     def _say_that_nothing_steps(self) -> None:
         self._monitor.notice(
-            f"{self._turns.passes} backward passes have run since an optimizer last stepped, so they were not checked. "
-            "gradwatch checks at optimizer.step(); pass the optimizer that trains the model.",
+            f"{self._counter.passes} backward passes have run since an optimizer last stepped, so they were not "
+            "checked. gradwatch checks at optimizer.step(); pass the optimizer that trains the model.",
             key="nothing steps",
         )
 
     def before_unscale(self, optimizer: Optimizer, scaler: Scaler) -> None:
-        self._every_step.norms.forget_clipping()
-        if self._checks.is_recording:
+        self._run.every_step.norms.forget_clipping()
+        if self._check:
             with unheard(), self._monitor.guard("following the gradients", "check"):
-                self._checks.before_unscale(id(optimizer), scaler)
+                self._check.before_unscale(id(optimizer), scaler.get_scale())
 
     def before_update(
         self, optimizer: Any, scaler: Scaler | None, scaled: bool, listed: list[Tensor] | None = None
@@ -214,19 +276,21 @@ class TorchWatch(Watch):
         if devices.is_capturing():
             self._monitor.notice(_CAPTURED)
             return False
-        listed, key = listed or parameters_of(optimizer), id(optimizer)
-        self._drops &= key not in self._turns.since_backward  # its gradients may come from no backward pass at all
-        if self._counts_steps and self._turns.starts_next_step(key):
-            self._turns.end_step()
-            self._step += 1
-        step = self._step - (self._counts_steps and self._turns.is_straggler(key))
-        updated = self._turns.update(key, step, listed if self._is_due else (), self._counts_steps)
-        if self._checks.has_recorded:
-            for device in devices.accelerators(listed):
-                devices.wait(device)
+        self.abandon_update()
+        key = id(optimizer)
+        if key in self._counter.since_backward:  # its gradients may come from no backward pass at all
+            self._run.drops = False
+        offset = self._counter.offset_of(key) if self._counts_steps else 0
+        self._counter.count_update(key, offset)
+        self._step += max(offset, 0)
+        listed = listed or parameters_of(optimizer)
+        update = Update(self._run, self._step + min(offset, 0), optimizer, listed, scaler, self._check)
+        if self._check:
+            self._run.every_step.wait_for_devices()
         try:
-            with unheard() if self._checks.is_recording else nullcontext():
-                action = self._decide(step, optimizer, listed, scaler, scaled, updated)
+            with unheard() if self._check else nullcontext():
+                self._look_for_unoptimized()
+                action = update.decide(scaled, self._is_planned)
         except GradientError:
             if self.closes_on_raise:
                 self.close()
@@ -235,127 +299,97 @@ class TorchWatch(Watch):
             self.stopped = True
             if self._counts_steps:
                 raise Stop([alert for alert in self.alerts if alert.step == self.alerts[-1].step])
-        self._is_updating = True
-        self._checks.pause(listed)
-        return self._drops
+        self._update = update
+        if self._check:
+            self._check.start_applying(key, listed)
+        return self._run.drops
 
-    def _decide(
-        self, step: int, optimizer: Any, listed: list[Tensor], scaler: Any, scaled: bool, updated: set[int]
-    ) -> Action:
-        monitor, checks, key = self._monitor, self._checks, id(optimizer)
-        outcomes, self._late, seen, digests = self._late, [], [], None
-        with monitor.guard("reading the gradients"):
-            seen = self._every_step.read(step, optimizer, listed, scaler, scaled, self._is_due)
-        overflow = any(each.overflow and each.is_current for each in seen)
-        result, is_checked = Result(), checks.has_recorded and not overflow
-        if checks.is_recording:
-            with monitor.guard("checking a step", "check"):
-                if is_checked:
-                    result, digests = checks.before_update(key, listed, scaler, updated, self._every_step.micro_batches)
-                    self._unrecorded = 0
-                    self._turns.checked(key)
-                else:
-                    self._note_unchecked(overflow)
-        for each in seen:
-            if each.spoiled or each.spike or each.notices:
-                with monitor.guard("explaining the gradient norm", "check"):
-                    found = result if each.is_current else Result()
-                    self._every_step.explain(each, found)
-                    outcomes += [] if each.is_current else [monitor.conclude(each.step, found)]
-        if is_checked or self._turns.steps in (0, UNCHANGED_STEPS) or result.findings or result.notices:
-            with monitor.guard("concluding a check", "check"):
-                outcomes += self._conclude(step, result, is_checked)
-        if is_checked:
-            monitor.schedule.checked(step)
-        log = monitor.follow(f"{type(optimizer).__name__} of {self.model.names_of(listed[:1])[0]}", ())
-        log.updates += 1
-        log.checked_updates += is_checked
-        if self._ranks:
-            with monitor.guard("hearing from the other ranks", "check" if is_checked else "sentinel"):
-                forecast = monitor.schedule.forecast(step) if is_checked else 0
-                message = Message(outcomes, is_checked, forecast, is_checked, digests)
-                reply = self._ranks.agree(
-                    step, message, self._is_due or self._every_step.acts, any(s.spoiled for s in seen)
-                )
-                outcomes = reply.outcomes
-                if reply.checked and not is_checked:
-                    monitor.schedule.checked(step)
-        self._every_step.forget_micro_batches()
-        action = monitor.settle(outcomes) if outcomes else Action.CONTINUE
-        self._drops |= action is not Action.CONTINUE
-        if self._buffers and (overflow or self._drops):
-            with monitor.guard("restoring buffers"):
-                self._buffers.repair()
-        if is_checked and not self._drops:
-            with monitor.guard("copying the optimizer", "check"):
-                self._keep(step, checks.enter_update(key, optimizer if isinstance(optimizer, Optimizer) else None))
-        return action
+    def _look_for_unoptimized(self) -> None:
+        steps = self._counter.steps
+        if self._counter.is_complete and (self._check or steps in (0, UNCHANGED_STEPS)) and not self._by_hand:
+            with unheard(), self._monitor.guard("looking for parameters that no optimizer holds", "check"):
+                held = set(map(id, self._run.every_step.optimized()))
+                held.update(id(each) for optimizer in self._steps.adopted for each in parameters_of(optimizer))
+                if notices := self._unoptimized.observe(self.model, held, steps):
+                    self._run.waiting.append(self._monitor.conclude(self._step, Result(notices=notices)))
 
-    def _note_unchecked(self, overflow: bool) -> None:
-        """The check stays due."""
-        self._checks.discard()
-        self._unrecorded += not overflow and self._turns.has_gradient
-        if self._unrecorded >= MOST_UNRECORDED * self._every_step.optimizers:
-            self._unrecorded = 0
-            self._monitor.schedule.checked(self._step)
-            self._monitor.notice(
-                "no backward pass of the model could be recorded, so only the NaN sentinel runs. It may run on another "
-                "thread, or be compiled together with the update."
-            )
-
-    def _conclude(self, step: int, result: Result, is_checked: bool) -> list[Outcome]:
-        outcomes, is_last = list[Outcome](), self._turns.is_complete
-        if is_last and (is_checked or self._turns.steps in (0, UNCHANGED_STEPS)):
-            held = set(map(id, self._every_step.optimized()))
-            held.update(id(each) for optimizer in self._steps.adopted for each in parameters_of(optimizer))
-            result.notices += self._unoptimized.observe(self.model, held, self._turns.steps)
-        if is_checked and is_last:
-            outcomes.append(self._checks.conclude(step, result))
-        elif result.findings or result.notices:
-            outcomes.append(self._monitor.conclude(step, Result(findings=result.findings, notices=result.notices)))
-        return outcomes
-
-    def _keep(self, step: int, result: Result) -> None:
-        """What calls for an action waits for the next update."""
-        if result.verdicts or result.notices:
-            outcome = self._monitor.conclude(step, result)
-            waits = self._monitor.rank or outcome.alerts or any(notice.is_suspicion for notice in outcome.notices)
-            self._late.append(outcome) if waits else self._monitor.settle([outcome])
+    def abandon_update(self) -> None:
+        """If the optimizer's step raised, what was copied to check it is of no use."""
+        if update := self._update:
+            self._update = None
+            self._run.every_step.norms.join()
+            self._close_check()
+            if update.check and not self._run.ranks:
+                self._monitor.schedule.demand()
 
     def after_update(self, optimizer: Any, evaluations: int) -> None:
-        if not self._is_updating:
+        update, self._update = self._update, None
+        if update is None:
             return
-        self._is_updating = False
-        self._monitor.schedule.charge(self._every_step.norms.join(), "sentinel")
-        if self._checks.is_recording:
-            with unheard(), self._monitor.guard("checking the update", "check"):
-                self._keep(self._step, self._checks.leave_update(evaluations))
-            self._checks.resume()
+        with unheard() if update.check else nullcontext():
+            update.finish(evaluations)
+        if self._check:
+            self._graphs.restart()
+            self._check.record()
         if self._monitor.after_update:
             self._monitor.after_update()
-        if self._counts_steps and self._turns.is_complete:
-            self.begin(self._step + 1)
+        if self._counts_steps and not self._closed:
+            self._look_ahead()
 
-    def _detach(self) -> None:
+    def _look_ahead(self) -> None:
+        """A recording must start before the forward pass, and only an update says that the last one is over."""
+        schedule = self._monitor.schedule
+        if self._counter.is_complete:
+            self.begin(self._step + 1)
+        elif self._step != self._begun:  # an optimizer has stepped again, and so begun a step
+            self._plan()
+        may_start = self._counter.has_begun and self._can_record and not self._check
+        if may_start and (schedule.expects_news(self._step) or schedule.expects_news(self._step + 1)):
+            self._start_check()
+
+    def end(self) -> None:
+        self.abandon_update()
+        check = self._check
+        if not (check and check.began_late and check.recorder.is_open):  # or the next forward pass may be in it already
+            self._close_check()
+        self._begun = None
+        self._is_planned = False
+        self._counter.end_step()
+
+    def _close_check(self) -> None:
+        check, self._check = self._check, None
+        if check:
+            with self._monitor.guard("finishing a check", "check"):
+                self._open_check.close()
+                if (news := check.take_leftovers()).findings or news.notices:
+                    self._run.waiting.append(self._monitor.conclude(self._step, news))
+            self._monitor.schedule.charge(check.take_seconds())
+
+    def _remove_hooks(self) -> None:
         atexit.unregister(self._at_exit)
         self._release.detach()
         self.on_close.close()
-        self._every_step.forget_micro_batches()
-        self.end()
-        outcomes, self._late, passes = self._late, [], self._turns.passes
-        if not self._failed and passes > (max(1, 2 * self._turns.most_passes) if self._every_step.optimizers else 0):
+        self._check = None
+
+    def _detach(self) -> None:
+        run = self._run
+        self._close_check()
+        self._remove_hooks()
+        run.every_step.forget_micro_batches()
+        usual_passes = max(1, 2 * self._counter.most_passes) if run.every_step.optimizers else 0
+        if not self._failed and self._counter.passes > usual_passes:
             self._say_that_nothing_steps()
-        with self._monitor.guard("finishing the last checks", "check"):
-            outcomes += self._every_step.read_the_rest()
-        if self._ranks:
+        outcomes, run.waiting = run.waiting, []
+        with unheard(), self._monitor.guard("finishing the last checks", "check"):
+            outcomes += run.every_step.read_the_rest()
+        if run.ranks:
             with self._monitor.guard("hearing from the other ranks", "check"):
-                outcomes = self._ranks.close(outcomes, self._failed)
+                outcomes = run.ranks.close(outcomes, self._failed)
         self._monitor.settle(outcomes)
 
 
-def _release(hooks: ExitStack, checks: StepChecks) -> None:
-    hooks.close()
-    checks.end()
+def _refuse_iterator(batch: Any) -> Any:
+    raise NotCheckable("the batch is an iterator, and running the step again would take the training's next batch.")
 
 
 def _close_at_exit(reference: "weakref.ref[TorchWatch]", monitor: Monitor) -> None:

@@ -6,11 +6,13 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
+from itertools import chain
 from types import FrameType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 import gradwatch
 
@@ -33,7 +35,10 @@ class Model:
         """`quiet` silences a trainer while user code runs again."""
         self.quiet = quiet
         self._roots: dict[str, weakref.ref[nn.Module]] = {}
-        self._outside: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
+        self._outside: dict[str, Tensor] = {}  # torch cannot swap a tensor that has a weak reference
+        self._optimizers: list[tuple[weakref.ref[Optimizer], dict[int, str]]] = []
+        """Each with the names of its parameters outside the modules, by position: the loop may replace them."""
+        self._unnamed = 0
         if module is not None:
             self.add(module)
 
@@ -41,8 +46,14 @@ class Model:
         self._roots[prefix] = weakref.ref(module)
 
     def add_parameter(self, name: str, parameter: Tensor) -> None:
-        """For one that an optimizer holds and no module does, or that a framework names in its own way."""
+        """For one that no module holds, or that a framework names in its own way."""
         self._outside[name] = parameter
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        """It may hold more than the modules do, such as a loss's temperature."""
+        self._optimizers = [entry for entry in self._optimizers if entry[0]() is not None]
+        if not any(reference() is optimizer for reference, _ in self._optimizers):
+            self._optimizers.append((weakref.ref(optimizer), {}))
 
     def _named_roots(self) -> Iterator[tuple[str, nn.Module]]:
         return ((prefix, root) for prefix, reference in self._roots.items() if (root := reference()) is not None)
@@ -53,16 +64,28 @@ class Model:
         for prefix, root in self._named_roots():
             for name, parameter in _unwrapped(root).named_parameters(prefix):
                 named.setdefault(id(parameter), (_plain(name), parameter))
+        for reference, names in self._optimizers:
+            for position, parameter in enumerate(parameters_of(optimizer) if (optimizer := reference()) else ()):
+                if id(parameter) not in named:
+                    names[position] = names.get(position) or self._new_name(parameter)
+                    named[id(parameter)] = names[position], parameter
         return dict(named.values())
 
+    def _new_name(self, parameter: Tensor) -> str:
+        self._unnamed += 1
+        return f"parameter {self._unnamed - 1} outside the model {list(parameter.shape)}"
+
     def names_of(self, parameters: Sequence[Tensor]) -> list[str]:
-        """An optimizer may hold more than the model does, such as a loss's temperature. That gets a name here."""
+        """One that is not known yet gets a name here."""
         names = {id(parameter): name for name, parameter in self.parameters().items()}
         for parameter in parameters:
             if id(parameter) not in names:
-                names[id(parameter)] = f"parameter {len(self._outside)} outside the model {list(parameter.shape)}"
+                names[id(parameter)] = self._new_name(parameter)
                 self.add_parameter(names[id(parameter)], parameter)
         return [names[id(parameter)] for parameter in parameters]
+
+    def named(self, parameters: Sequence[Tensor]) -> dict[str, Tensor]:
+        return dict(zip(self.names_of(parameters), parameters, strict=True))
 
     def named_modules(self) -> list[tuple[str, nn.Module]]:
         roots = self._named_roots()
@@ -81,6 +104,10 @@ class Model:
         """The name of a wrapper or device under which only the sentinel can run."""
         wrapper = next((type(each).__name__ for each in self.modules() if type(each).__name__ in _UNSUPPORTED), None)
         return wrapper or ("XLA" if any(each.device.type == "xla" for each in self.parameters().values()) else None)
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
 
 
 def _plain(name: str) -> str:

@@ -7,16 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from gradwatch._core.checks import Result, Runner
+from gradwatch._core.checks import Result
 from gradwatch._core.options import LossFunction, Options
 from gradwatch._core.outcome import BundleWriter, conclude
 from gradwatch._core.records import Report
 from gradwatch._numerics.verdict import Unchecked
 from gradwatch._torch import devices, private
 from gradwatch._torch.capture.recorder import Recorder
-from gradwatch._torch.capture.window import Window
+from gradwatch._torch.checked_update import CheckedUpdate
 from gradwatch._torch.checker import Checker
-from gradwatch._torch.checks import BEFORE_UPDATE
 from gradwatch._torch.model import Model
 from gradwatch._torch.replay.rerun import MicroBatch, loss_in, own_copy
 from gradwatch._torch.replay.sandbox import Sandbox
@@ -41,18 +40,15 @@ def check_once(model: Model, part: MicroBatch, options: Options) -> tuple[Result
     parameters = model.parameters()
     if symbol := private.missing_features().get(private.RECORDING):
         return Result([Unchecked(f"this torch lacks {symbol}. Upgrade gradwatch.")]), list(parameters)
-    window = Window(model, parameters)
-    checker = Checker(model, options, window.add, most_bytes=math.inf)
-    recorder = checker.begin(thorough=True)
+    check = CheckedUpdate(Checker(model, options, most_bytes=math.inf), thorough=True)
+    window = check.follow(0, parameters)
     try:
-        _run(model, part, recorder)
-        window.hidden, window.stale_cast = recorder.with_hidden_parameters, recorder.casts.stale
+        _run(model, part, check.recorder)
+        window.passes = []  # it is no accumulation, however many the loss function runs
+        checked = check.check_gradients(0, [], 1.0, [part])
     finally:
-        checker.end()
-    result = checker.take()
-    window.passes, window.micro_batches = [], [part]
-    result.add(Runner(BEFORE_UPDATE).run(window, checker.request))
-    return result, [name for name in parameters if name in checker.trained]
+        check.close()
+    return (checked.result, checked.trained) if checked else (check.take_news(), [])
 
 
 def _run(model: Model, part: MicroBatch, recorder: Recorder) -> None:

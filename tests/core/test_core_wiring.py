@@ -23,6 +23,12 @@ def test_an_absent_gradient_is_suspected_sooner_than_a_zero_one():
     assert first_notices(lambda update: 0.0) == {"no_gradient": 20}
 
 
+def test_a_bias_that_cancels_is_quiet_while_its_layer_trains():
+    assert not first_notices(lambda update: 0.0, BIAS, beside=MATRIX, updates=600)
+    assert first_notices(lambda update: None, BIAS, beside=MATRIX) == {"no_gradient": 6}
+    assert first_notices(lambda update: 0.0, BIAS) == {"no_gradient": 20}
+
+
 def test_a_gradient_that_stops_is_suspected_after_a_long_wait():
     found = first_notices(lambda update: 1.0 if update <= 60 else None, updates=700)
     assert 560 <= found["no_gradient"] < 570

@@ -1,10 +1,13 @@
 """Notices the optimizers' steps and the backward passes, on every step of the run."""
 
+import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from itertools import chain
+from functools import partial
+from itertools import chain, filterfalse
+from types import FrameType
 from typing import Any, Protocol
 
 import torch
@@ -16,6 +19,9 @@ from gradwatch._core.patch import patch
 from gradwatch._core.replaying import is_replaying
 from gradwatch._torch import private
 from gradwatch._torch.capture.intercept import is_own_work
+from gradwatch._torch.model import Model, parameters_of
+
+__all__ = ["Scaler", "Steps", "innermost", "parameters_of"]
 
 
 class Scaler(Protocol):
@@ -23,21 +29,27 @@ class Scaler(Protocol):
 
 
 class Observer(Protocol):
+    model: Model
+
     def holds_model(self, optimizer: Optimizer) -> bool: ...
 
-    def around_backward(self, run: Callable[[], Any]) -> Any: ...
+    def around_backward(self, roots: Sequence[Any], proceed: Callable[[], Any]) -> Any: ...
+
+    def on_nested_backward(self, roots: Sequence[Any]) -> None: ...
+
+    def on_other_thread(self) -> None:
+        """A backward pass runs on another thread than the last update did."""
 
     def before_unscale(self, optimizer: Optimizer, scaler: Scaler) -> None: ...
 
     def before_update(self, optimizer: Optimizer, scaler: Scaler | None, scaled: bool) -> bool:
         """Returns whether to drop the update. `scaled` says that the gradients still carry the loss scale."""
 
+    def abandon_update(self) -> None:
+        """The optimizer's step has raised."""
+
     def after_update(self, optimizer: Optimizer, evaluations: int) -> None:
         """`evaluations` counts the calls of its closure."""
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
 
 
 def innermost(optimizer: Any, outer: tuple[object, ...] = ()) -> list[Optimizer]:
@@ -79,6 +91,7 @@ class Steps:
     def adopt(self, optimizer: Optimizer) -> None:
         self._seen.add(optimizer)
         if optimizer not in self.adopted and (owner := self._owner()):
+            owner.model.add_optimizer(optimizer)
             hooks = _Hooks(self, owner)
             self.adopted[optimizer] = weakref.proxy(hooks)
             self._undo.enter_context(optimizer.register_step_pre_hook(torch.compiler.disable(hooks.before)))
@@ -100,13 +113,19 @@ class Steps:
 
     def _on_backward(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         creates_graph = len(args) > 3 and args[3] and not kwargs.get("accumulate_grad")
-        if self._in_backward or creates_graph or threading.get_ident() != self.thread or is_own_work():
+        if creates_graph or is_own_work():
+            return proceed(*args, **kwargs)
+        if self._in_backward:
+            self._observer.on_nested_backward(args[0])
+            return proceed(*args, **kwargs)
+        if threading.get_ident() != self.thread:
+            self._observer.on_other_thread()
             return proceed(*args, **kwargs)
         for hooks in self.adopted.values():
-            hooks.forget_failed_step()
+            hooks.before_backward()
         try:
             self._in_backward = True
-            return self._observer.around_backward(lambda: proceed(*args, **kwargs))
+            return self._observer.around_backward(args[0], lambda: proceed(*args, **kwargs))
         finally:
             self._in_backward = False
 
@@ -144,52 +163,63 @@ class _Hooks:
     """The observer is called once the gradients exist, which with a closure is inside the optimizer's step."""
 
     def __init__(self, steps: Steps, observer: Observer) -> None:
-        self._steps, self._observer = steps, observer
         self.keys: list[int] = []
         self.scaler: torch.GradScaler | None = None
-        self.has_stepped = self._in_closure = False
+        self.has_stepped = False
+        self._steps = steps
+        self._observer = observer
         self._hidden: list[tuple[Tensor, Tensor | None]] = []
-        self._depth = self._evaluations = 0  # a subclass that calls `super().step()` runs the hooks twice
+        self._depth = 0  # a subclass that calls `super().step()` runs the hooks twice
+        self._caller: FrameType | None = None
+        self._evaluations = 0
         self._reorders: list[tuple[Any, int, bool]] = []
 
     def reorder(self, table: Any, key: int, last: bool) -> None:
         if next(reversed(table) if last else iter(table)) != key:
             self._reorders.append((table, key, last))  # not now: torch may be going through the table
 
-    def forget_failed_step(self) -> None:
-        if not self._in_closure:
+    def before_backward(self) -> None:
+        self._forget_failed_step()
+        while self._reorders and not self._depth:
+            table, key, last = self._reorders.pop()
+            table.move_to_end(key, last)
+
+    def _forget_failed_step(self) -> None:
+        """torch calls no hook when a step raises. That shows only in its frame being gone from the stack."""
+        if self._depth and not any(frame is self._caller for frame in _stack()):
             self._depth = 0
-            while self._reorders:
-                table, key, last = self._reorders.pop()
-                table.move_to_end(key, last)
+            self._caller = None
+            self._hidden = []
+            self._observer.abandon_update()
 
     def before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_replaying():
             return None
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        self._steps.thread, self.has_stepped = threading.get_ident(), True
-        if not self._depth:
-            self._evaluations = 0
-            if not callable(closure):
-                self._decide(optimizer)
-        self._depth += 1
-        if self._depth > 1 or not callable(closure):
+        self._forget_failed_step()
+        self._steps.thread = threading.get_ident()
+        self.has_stepped = True
+        if self._depth:
+            self._depth += 1
             return None
-
-        def evaluate() -> Any:
-            try:
-                self._in_closure = True
-                result = closure()
-                self._evaluations += 1
-                self._decide(optimizer) if self._evaluations == 1 else self._hide(optimizer) if self._hidden else None
-            except BaseException:
-                self._depth = 0
-                raise
-            finally:
-                self._in_closure = False
-            return result
-
+        self._evaluations = 0
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            self._decide(optimizer)
+        self._depth = 1
+        self._caller = next(filterfalse(_is_around_hooks, _stack()))
+        if not callable(closure):
+            return None
+        evaluate = partial(self._evaluate, optimizer, closure)
         return ((args[0], evaluate, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": evaluate})
+
+    def _evaluate(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
+        result = closure()
+        self._evaluations += 1
+        if self._evaluations == 1:
+            self._decide(optimizer)
+        elif self._hidden:
+            self._hide(optimizer)
+        return result
 
     def _decide(self, optimizer: Optimizer) -> None:
         if self._observer.before_update(optimizer, self.scaler, getattr(optimizer, "grad_scale", None) is not None):
@@ -209,4 +239,16 @@ class _Hooks:
             for parameter, gradient in self._hidden:
                 parameter.grad = gradient
             self._hidden = []
+            self._caller = None
             self._observer.after_update(optimizer, self._evaluations)
+
+
+def _is_around_hooks(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(("gradwatch.", "torch._dynamo."))
+
+
+def _stack() -> Iterator[FrameType]:
+    frame = sys._getframe().f_back
+    while frame:
+        yield frame
+        frame = frame.f_back

@@ -66,15 +66,18 @@ class Window:
         self._last = self._fingerprints()
         self.carried = {name for name, each in self._last.items() if bool(each.any())}
 
-    def before_backward(self) -> None:
+    def before_backward(self) -> bool:
+        """Returns whether the gradients have been cleared."""
         now = self._fingerprints()
         kept = {name for name, each in self._last.items() if name in now and torch.equal(now[name], each)}
         self.carried &= kept
         if not any(bool(each.any()) for each in now.values()):
             self.passes, self.received, self.digests = [], set(), {}
             self.summed = None if self.summed is None else {}
-        elif len(kept) < len(self._last):
+            return True
+        if len(kept) < len(self._last):
             self.summed, self.digests = None, {}
+        return False
 
     def add(self, recording: Recording) -> None:
         leaves = {name: recording.live[leaf] for name, leaf in recording.parameters.items() if name in self.parameters}
@@ -100,6 +103,16 @@ class Window:
 
     def after_backward(self) -> None:
         self._last = self._fingerprints()
+
+    def end(self, listed: list[Tensor], updated: set[int], scale: float) -> None:
+        """Right before the update."""
+        self.listed = listed
+        self.updated = updated
+        self.scale = scale
+        factor = self.factor_since_backward()
+        self.factor = factor and factor * self.unscaled_by
+        if self.unscaled_by == 1:
+            self.factor_while_scaled = factor
 
     def factor_since_backward(self) -> float | None:
         """None unless all gradients have been multiplied by one number."""

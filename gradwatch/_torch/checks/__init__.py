@@ -15,7 +15,7 @@ from gradwatch._torch.checks.nonfinite import NonfiniteCheck
 from gradwatch._torch.checks.operator import OperatorCheck
 from gradwatch._torch.checks.recomputation import CutOffCheck, LeakCheck, RecomputationCheck
 from gradwatch._torch.checks.second_loss import SecondLossCheck
-from gradwatch._torch.checks.update import Update, UpdateCheck
+from gradwatch._torch.checks.update import OptimizerStep, UpdateCheck
 from gradwatch._torch.recording import Recording
 from gradwatch._torch.replay.paths import FLOAT64, NATIVE
 
@@ -44,4 +44,4 @@ BEFORE_UPDATE: list[Row[Window]] = [
     Row("accumulation", AccumulationCheck, ON_REQUEST, 4.0),
     Row("reference", SecondLossCheck, ON_REQUEST, 2.0),
 ]
-AROUND_UPDATE: list[Row[Update]] = [Row("update", UpdateCheck, ALWAYS, 0.1)]
+AROUND_UPDATE: list[Row[OptimizerStep]] = [Row("update", UpdateCheck, ALWAYS, 0.1)]

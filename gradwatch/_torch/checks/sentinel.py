@@ -4,12 +4,14 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from gradwatch._core import wiring
+from gradwatch._core.optimizer_log import OptimizerLog
 from gradwatch._core.policy import COLLAPSED_SCALE
 from gradwatch._core.records import Notice
 from gradwatch._core.spikes import Spikes, spike_notice
@@ -28,8 +30,11 @@ class Observation:
     reading: Reading
     scaler: Scaler | None
     micro_batches: Sequence[MicroBatch]
+    log: OptimizerLog
+    names: list[str]
     is_current: bool = False
     """It is read before its update, not a step later."""
+    norms: NDArray[np.float64] = field(default_factory=partial(np.zeros, 0))
     norm: float = 0.0
     spoiled: list[str] = field(default_factory=list)
     overflow: bool = False
@@ -37,11 +42,26 @@ class Observation:
     spike: Notice | None = None
     notices: list[Notice] = field(default_factory=list)
 
+    def note(self, is_checked: bool) -> None:
+        if self.log.names is not self.names:
+            self.log.hold(self.names)
+        if not self.overflow:
+            self.log.note(self.step, self.norms, is_checked)
+
 
 class Sentinel:
-    def __init__(self, model: Model, parameters: list[Tensor]) -> None:
-        self.parameters, self.names = parameters, model.names_of(parameters)
+    def __init__(self, log: OptimizerLog) -> None:
+        self.log = log
+        self.parameters: list[Tensor] = []
+        self.names: list[str] = []
         self.unread: deque[Observation] = deque()
+        self.failed_attempts = 0
+        """At checking this optimizer's update."""
+        self._spikes = Spikes()
+
+    def hold(self, model: Model, parameters: list[Tensor]) -> None:
+        self.parameters = parameters
+        self.names = model.names_of(parameters)
         alternatives = {
             name for name, module in model.named_modules() if isinstance(module, nn.ModuleList | nn.ModuleDict)
         }
@@ -51,7 +71,9 @@ class Sentinel:
         ]
         # An empty shard has no norm, and a tensor that the model has dropped is `not_optimized`'s matter.
         self._wiring = wiring.Wiring(weights, lambda index: parameters[index].requires_grad and weights[index].size > 0)
-        self._spikes = Spikes()
+
+    def with_gradient(self) -> list[str]:
+        return [name for name, each in zip(self.names, self.parameters, strict=True) if each.grad is not None]
 
     def read(self, is_current: bool) -> Observation:
         seen = self.unread.popleft()
@@ -60,10 +82,11 @@ class Sentinel:
         if not math.isfinite(seen.norm) and is_current and seen.reading.order is None:
             norms = self._exact_norms()  # the squares of finite values can overflow
             seen.norm = math.hypot(*norms)
+        seen.norms = norms
         if not math.isfinite(seen.norm):
             seen.spoiled = list(dict.fromkeys(self.names[index] for index in np.flatnonzero(~np.isfinite(norms))))
             seen.overflow = bool(seen.scaler and seen.scaler.get_scale() > COLLAPSED_SCALE)
-        elif any(seen.reading.present):
+        else:
             seen.notices = self._wiring.observe(norms, np.array(seen.reading.present))
             if factor := self._spikes.factor(seen.norm):
                 seen.spike = spike_notice(seen.step, factor, self.names, norms)

@@ -39,7 +39,7 @@ MOST_SIMULATED_STEPS = 300
 
 
 @dataclass(frozen=True)
-class Update:
+class OptimizerStep:
     """One optimizer's step, about to happen."""
 
     model: Model
@@ -58,10 +58,10 @@ class UpdateCheck:
         self._lost: dict[str, float] = {}
         """By parameter, the learning rate at which its last checked update was rounded away."""
 
-    def run(self, update: Update, request: Request) -> Result:
+    def run(self, update: OptimizerStep, request: Request) -> Result:
         optimizer = update.optimizer
         if optimizer is None:
-            raise NotCheckable("the optimizer is not one of torch's, so it cannot be copied.")
+            raise NotCheckable("the weights are not updated by one of torch's optimizers, so there is none to copy.")
         self._turn += 1
         trained = {
             name: each for name, each in update.parameters.items() if name in request.names and each.grad is not None

@@ -42,7 +42,7 @@ class Exchange:
         """The reply, or None if a rank does not come. On rank 0, `decide` gives the reply and what it keeps."""
         folder = f"{self.epoch}/{topic}"
         if self.rank:
-            self._write(f"{folder}/{self.rank}", message)
+            self.tell(topic, message)
             replies = self._read([f"{folder}/reply"], patience * 1.1)
             return replies[0] if replies else None, None
         messages, reply, kept = self._read([f"{folder}/{rank}" for rank in range(1, self.size)], patience), None, None
@@ -52,6 +52,10 @@ class Exchange:
         finally:
             self._write(f"{folder}/reply", reply)
         return reply, kept
+
+    def tell(self, topic: object, message: Any) -> None:
+        """`ask`, for a rank other than 0 that needs no reply."""
+        self._write(f"{self.epoch}/{topic}/{self.rank}", message)
 
     def step_out(self) -> None:
         """Tells the others not to wait for this rank in this epoch."""

@@ -75,19 +75,23 @@ class Ranks:
             exchange.epoch = LAST_EPOCH
             if failed:
                 exchange.step_out()
+            elif exchange.rank:  # rank 0's script may be waiting for this process to end
+                exchange.tell("last", self._with_unsent(exchange, Message(outcomes)))
             else:
                 reply = self._meet(exchange, self._step(), "last", Message(outcomes), PATIENCE_SECONDS)
             exchange.leave(0 if failed else SHORT_PATIENCE_SECONDS)
         return reply.outcomes if reply else outcomes
 
     def _meet(self, exchange: Exchange, step: int, topic: object, message: Message, patience: float) -> Message | None:
+        message = self._with_unsent(exchange, message)
+        reply, everything = exchange.ask(topic, message, lambda messages: self.decide(step, messages), patience)
+        return reply and replace(reply, outcomes=everything or reply.outcomes)  # type: ignore[no-any-return]
+
+    def _with_unsent(self, exchange: Exchange, message: Message) -> Message:
         outcomes, self._unsent = [*self._unsent, *message.outcomes], []
         if exchange.rank:  # rank 0's own verdicts fill the curves; of the others' only faults matter
             outcomes = [replace(each, verdicts=[v for v in each.verdicts if v.kind]) for each in outcomes]
-        reply, everything = exchange.ask(
-            topic, replace(message, outcomes=outcomes), lambda m: self.decide(step, m), patience
-        )
-        return reply and replace(reply, outcomes=everything or reply.outcomes)  # type: ignore[no-any-return]
+        return replace(message, outcomes=outcomes)
 
     def decide(self, step: int, messages: Sequence[Message]) -> tuple[Message, list[Outcome]]:
         """On rank 0: the reply, and all outcomes."""
