@@ -5,12 +5,14 @@ import errno
 import os
 import threading
 from collections import deque
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from io import FileIO
 
 from gradwatch._core.records import Notice
 from gradwatch._reporting.failures import Notify, tolerated
 from gradwatch._reporting.folders import Folder, LocalFolder, RemoteFolder
+from gradwatch._reporting.summary import FAILURE_FILE_NAME, FILE_NAME
 
 UPLOAD_SECONDS = 30.0
 CLOSING_SECONDS = 60.0
@@ -24,6 +26,7 @@ class LocalFiles:
     def __init__(self, folder: LocalFolder, report: Notify) -> None:
         self._folder, self._report = folder, report
         self._open: dict[str, FileIO] = {}
+        self.has_failed = False
 
     def append(self, name: str, content: bytes) -> bool:
         """Whether all of it was taken. In a file that exists already, it starts on a new line."""
@@ -55,13 +58,24 @@ class LocalFiles:
             with self._writing():
                 self._open.pop(name).close()
 
-    def _writing(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
         remedy = f"Plots and alerts.jsonl are lost. {_STILL_ALERTING} Free some space or change log_dir."
-        return tolerated(f"writing to {self._folder}", remedy, self._report)
+        with tolerated(f"writing to {self._folder}", remedy, self._report):
+            try:
+                yield
+            except OSError:
+                self.has_failed = True
+                with suppress(OSError):  # or an earlier run's totals would pass for this one's
+                    (self._folder.path / FAILURE_FILE_NAME).touch()
+                raise
 
 
 class UploadedFiles:
     """Keeps the files in memory, where they are a few megabytes, and has a thread upload each whole as it changes."""
+
+    has_failed = False
+    """An upload that fails loses nothing: it is tried again, and until then the totals there are not the last."""
 
     def __init__(self, folder: RemoteFolder, report: Notify) -> None:
         self._folder, self._report = folder, report
@@ -114,7 +128,7 @@ class UploadedFiles:
             with self._lock:
                 names, self._changed = self._changed, {}
             with self._uploading(self._failures.append):
-                for name in list(names):
+                for name in sorted(names, key=lambda name: is_last and name == FILE_NAME):  # it marks the run as closed
                     self._upload(name)
                     del names[name]
             with self._lock:

@@ -1,4 +1,4 @@
-"""Tells people about new causes of alerts, through Apprise. No text in here may contain a URL: it is a secret."""
+"""Tells people about alerts and unchecked runs, through Apprise. No text in here may contain a URL: it is a secret."""
 
 import json
 import math
@@ -16,11 +16,12 @@ from typing import Any
 from gradwatch._core.records import Alert, Notice
 from gradwatch._core.summary import counted
 from gradwatch._reporting.failures import Notify, tolerated
-from gradwatch._reporting.text import printable_lines
+from gradwatch._reporting.text import printable, printable_lines
 
 QUIET_SECONDS = 600.0  # causes that turn up within this time of a message wait, and go out together
 DELIVERY_SECONDS = 20.0
 MOST_CAUSES = 5
+LONGEST_TITLE = 200
 LONGEST_BODY = 3000  # characters; escaped, they still fit a pipe's buffer, so handing them over never waits
 
 _SCRIPT = Path(__file__).with_name("send_notification.py")
@@ -80,6 +81,11 @@ class Notifier:
             self._unlisted += len(waiting[MOST_CAUSES:])
             self.tend(now)
 
+    def announce_unchecked(self, headline: str, lines: Sequence[str]) -> None:
+        """For a run that closes without alerts, and is not healthy either. Silence would read as an all-clear."""
+        if self._urls:
+            self._deliver(printable(headline), "\n".join(map(printable, lines))[:LONGEST_BODY])
+
     def tend(self, now: float) -> None:
         """Called on every step. It never waits for a server."""
         if self._deliveries:
@@ -99,10 +105,13 @@ class Notifier:
         leads, unlisted, self._waiting, self._unlisted = self._waiting, self._unlisted, [], 0
         causes = "\n\n".join("\n".join(printable_lines(lead.message)) for lead in leads)[:LONGEST_BODY]
         more = f"\n\nand {counted(unlisted, 'more cause')}" if unlisted else ""
+        self._deliver(f"wrong gradients at step {leads[0].step}", causes + more)
+
+    def _deliver(self, title: str, body: str) -> None:
         order = {
             "urls": self._urls,
-            "title": f"gradwatch: wrong gradients at step {leads[0].step}",
-            "body": f"{causes}{more}\n\nLogs on {platform.node()}: {self._location}",
+            "title": f"gradwatch: {title[:LONGEST_TITLE]}",
+            "body": f"{body}\n\nLogs on {platform.node()}: {self._location}",
         }
         # In a session of its own, the message outlives a Ctrl-C or a kill of the job.
         with tolerated("sending a notification", "The alerts are in alerts.jsonl.", self._report):

@@ -40,7 +40,8 @@ class RunLog:
     ) -> None:
         """`kept_alerts` is the run's own list, which goes on growing."""
         self.location = str(folder)
-        self._summarise, self._kept_alerts, self._report, self._mirror = summarise, kept_alerts, report, mirror
+        self._summary, self._kept_alerts, self._report, self._mirror = summarise, kept_alerts, report, mirror
+        self._is_resumed = False
         self._attempt = f"{time.time():.6f}.{os.getpid()}"
         self._files = open_files(folder, report)
         self._events = events.EventFile(partial(self._files.append, events.FILE_NAME.format(self._attempt)))
@@ -50,7 +51,7 @@ class RunLog:
         self._alert_tables, self._statuses = Thinning(DENSE_ALERT_TABLES), Thinning(DENSE_STATUSES)
         self._tabled_step, self._tabled = -1, list[Alert]()
         self._step: int | None = None
-        self._shown: tuple[str, int] | None = None
+        self._shown: tuple[str, int, int] | None = None
         self._tending_due = self._summary_due = -math.inf
         with self._contained():
             self._events.layout(layout())
@@ -62,6 +63,7 @@ class RunLog:
 
     def resumed(self) -> None:
         """Steps may go back from here."""
+        self._is_resumed = True
         with self._contained():
             self._curves.flush()
             self._curves = Curves(self._events.scalars, self._mirror_scalars)
@@ -136,11 +138,19 @@ class RunLog:
                 if final.last_step is not None:
                     self._events.scalars(final.last_step, {"overhead": final.overhead})
                 self._write_summary()
+                if (written := self._summarise()).verdict == "unchecked":
+                    self._notifier.announce_unchecked(wording.headline(written, []), [str(written), *written.gaps])
                 self._notifier.close()
                 self._write_summary()  # again, for the notice of a failed delivery
                 self._write_status(final.last_step or 0)
         finally:
             self._files.close()
+
+    def _summarise(self) -> summary.Totals:
+        own = vars(self._summary())
+        return summary.Totals(
+            **own, attempt=self._attempt, resumed=self._is_resumed, write_failed=self._files.has_failed
+        )
 
     def _reach(self, step: int) -> None:
         if self._step is None:
@@ -188,7 +198,8 @@ class RunLog:
 
     def _write_summary(self) -> None:
         self._summary_due = time.monotonic() + SUMMARY_SECONDS
-        self._files.replace(summary.FILE_NAME, summary.encode(self._summarise()))
+        for name in summary.ATTEMPT_FILE_NAME.format(self._attempt), summary.FILE_NAME:
+            self._files.replace(name, summary.encode(self._summarise()))
         self._files.publish()
 
     def _draw(self, step: int, tag: str, draw: Callable[[], events.Picture]) -> None:
@@ -205,9 +216,9 @@ class RunLog:
         return contained("writing the logs", self._report)
 
 
-def _standing(current: Summary) -> tuple[str, int]:
+def _standing(current: Summary) -> tuple[str, int, int]:
     """When this changes, the status is out of date."""
-    return current.verdict, len(current.doubts)
+    return current.verdict, len(current.reservations), len(current.doubts)
 
 
 def _sampled_fault(lead: Alert, alerts: Sequence[Alert], verdicts: Sequence[Compared]) -> Fault | None:

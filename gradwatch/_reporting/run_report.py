@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from gradwatch._core.records import Alert, list_names
-from gradwatch._core.summary import Summary, counted
-from gradwatch._reporting import alert_log, summary, wording
+from gradwatch._core.summary import counted
+from gradwatch._reporting import alert_log, stored, summary, wording
 from gradwatch._reporting.folders import Folder
 from gradwatch._reporting.grouping import AlertGroup, group_by_cause
 from gradwatch._reporting.text import printable
@@ -15,7 +15,7 @@ from gradwatch._reporting.text import printable
 @dataclass(frozen=True)
 class RunReport:
     folder: Folder
-    totals: Summary
+    totals: summary.Totals
     alerts: list[Alert]
     causes: list[AlertGroup]
     damaged_lines: list[int]
@@ -24,6 +24,8 @@ class RunReport:
     def read(cls, folder: Folder) -> "RunReport":
         totals = summary.read(folder)
         alerts, damaged = alert_log.read(folder)
+        if damaged and not (alerts or totals.alert_count):  # passing over it would give an all-clear
+            raise stored.Damaged(f"{folder / alert_log.FILE_NAME}, line {damaged[0]}, is damaged")
         # The log can be ahead: the run was killed, or started again here without its checkpoint.
         totals = replace(totals, alert_count=max(totals.alert_count, len(alerts)))
         return cls(folder, totals, alerts, group_by_cause(alerts), damaged)
@@ -50,6 +52,7 @@ class RunReport:
             "directory": str(self.folder),
             "verdict": self.totals.verdict,
             "headline": self.headline,
+            "reservations": self.totals.reservations,
             **asdict(self.totals),
             "causes": [{**asdict(cause), "next_step": wording.next_step(cause)} for cause in self.causes],
             "damaged_lines": self.damaged_lines,
@@ -74,8 +77,9 @@ def find_runs(folder: Folder) -> list[Folder]:
     """`folder` is a run's log directory, the `gradwatch` folder in it, or any folder above them."""
     if not folder.exists():
         raise ValueError(f"{folder} is not a directory")
-    if found := [folder / posixpath.dirname(file) for file in folder.find(f"gradwatch/{summary.FILE_NAME}")]:
-        return found
+    names = summary.FILE_NAME, summary.FAILURE_FILE_NAME  # a run that could write nothing must not go unseen
+    if found := {posixpath.dirname(file) for name in names for file in folder.find(f"gradwatch/{name}")}:
+        return [folder / each for each in sorted(found, key=lambda each: each.split("/"))]
     if folder.read(summary.FILE_NAME) is None:
         raise ValueError(
             f"{folder} holds no gradwatch run: there is no gradwatch/{summary.FILE_NAME} below it. "

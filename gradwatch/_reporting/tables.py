@@ -19,7 +19,7 @@ def alerts(found: Iterable[Alert]) -> str:
 def status(summary: Summary, found: Iterable[Alert]) -> str:
     groups = group_by_cause(found)
     suspicions = [[_text(s["code"]), wording.occurrence(s), _lines(s["message"])] for s in summary.suspicions]
-    gaps = [[_text(some_of(g["parameters"][:3], g["count"])), _lines(g["reason"])] for g in summary.uncovered]
+    gaps = [[_text(some_of(g["parameters"][:3], g["count"])), _lines(g["reason"])] for g in wording.gaps(summary)]
     return (
         f"<h3>{_text(wording.headline(summary, groups))}</h3><p>{_text(str(summary))}</p>{_causes(groups)}"
         + _table(["Suspicion", "When", "Message"], suspicions)

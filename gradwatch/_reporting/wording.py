@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from gradwatch._core.records import list_names
-from gradwatch._core.summary import Summary, Suspicion, counted
+from gradwatch._core.summary import Summary, Suspicion, Uncovered, counted
 from gradwatch._reporting.bundles import REPRODUCE
 from gradwatch._reporting.grouping import AlertGroup
+from gradwatch._reporting.summary import Totals
 
 _SYMPTOMS = {
     "nonfinite": "NaN or Inf",
@@ -35,13 +36,13 @@ def tone(summary: Summary) -> str:
 
 
 def headline(summary: Summary, causes: Sequence[AlertGroup]) -> str:
-    doubts = " and ".join(summary.doubts)
     if summary.verdict == "alerts":
         wrong = "updates" if causes and all(cause.paths == ["update"] for cause in causes) else "gradients"
         return f"Wrong {wrong}" + (f", first at step {causes[0].first_step}" if causes else "")
-    if summary.verdict == "unchecked":
-        return "Nothing was checked" + (f"; {doubts}" if doubts else "")
-    return f"No alert, but {doubts}" if doubts else "Healthy"
+    reasons = "; ".join([*summary.reservations, *summary.doubts])
+    if not summary.checked_steps:
+        return f"Nothing was checked: {reasons}"
+    return f"No alert, but {reasons}" if reasons else "Healthy"
 
 
 def key_facts(summary: Summary, causes: Sequence[AlertGroup]) -> list[str]:
@@ -52,14 +53,29 @@ def key_facts(summary: Summary, causes: Sequence[AlertGroup]) -> list[str]:
     return facts
 
 
-def caveats(summary: Summary) -> list[str]:
+def caveats(summary: Totals) -> list[str]:
     lines = []
     if not summary.finished:
         lines.append("The run has not closed: it is still going, or was killed. The totals may lag behind.")
-    if summary.verdict == "unchecked":
+    if summary.crash:
+        lines.append(f"The run ended with {summary.crash}, so this covers only the steps before that.")
+    if summary.write_failed:
+        lines.append(
+            "Writing to this folder failed, as on a full disk, so findings may be missing. See the job's own log."
+        )
+    if summary.unchecked_optimizers:
+        lines.append(f"Stepped, but had no update checked: {list_names(summary.unchecked_optimizers, 8)}.")
+    if not (summary.checked_steps or summary.alert_count):
         reason = "The reasons follow." if summary.notices or summary.uncovered else "No check has come to an end."
         lines.append(f"No gradient was compared, so this says nothing about their health. {reason}")
     return lines
+
+
+def gaps(summary: Summary) -> list[Uncovered]:
+    """The rows of a table of what was not covered: parameters, and then hand-written backwards."""
+    if not (names := summary.unchecked_backwards):
+        return summary.uncovered
+    return [*summary.uncovered, Uncovered(reason=summary.gaps[-1], parameters=names, count=len(names))]
 
 
 def title(cause: AlertGroup) -> str:

@@ -75,6 +75,15 @@ def test_a_healthy_run_and_other_ranks_send_nothing_and_a_raise_sends(tmp_path, 
     assert server.messages.empty()
 
 
+def test_a_run_that_closes_unchecked_says_why(tmp_path, server):
+    monitor = monitor_in(tmp_path, notify=server.url)
+    check(monitor, 0, uncovered=["stem.bias"])
+    monitor.close()
+    (message,) = server.messages.queue
+    assert message["title"] == "gradwatch: No alert, but coverage is only 75%"
+    assert "stem.bias: fft has no float64" in message["message"]
+
+
 def test_causes_that_follow_soon_go_out_together_later_or_at_close(tmp_path, server):
     notifier = Notifier(server.url, str(tmp_path), pytest.fail)
     for step in range(10):

@@ -98,6 +98,9 @@ def test_no_run_is_an_error(tmp_path, report):
         ("run.json", '"steps": 6', '"steps": "6"', "run.json has no valid 'steps'"),
         ("run.json", '"suspicions": []', '"suspicions": [{"code": 1}]', "run.json has no valid 'suspicions'"),
         ("run.json", '"coverage": 1.0', '"coverage": NaN', "run.json has no valid 'coverage'"),
+        ("run.json", '"coverage": 1.0', '"coverage": 7.5', "run.json has no valid 'coverage'"),
+        pytest.param("run.json", '"steps": 6', f'"steps": {10**400}', "run.json has no valid 'steps'", id="huge"),
+        pytest.param("run.json", '"steps": 6', '"steps": ' + "[" * 100_000, "run.json is not JSON", id="deep"),
         ("run.json", "}", "", "run.json is not JSON"),
         ("alerts.jsonl", '"version": 1', '"version": 2', "line 1, has format version 2; upgrade"),
     ],
@@ -201,17 +204,17 @@ def test_a_suspicion_is_no_all_clear_and_fails_only_strict(tmp_path, report):
     ]
 
 
-@pytest.mark.parametrize(("missing", "strict", "headline"), [(100, 0, "Healthy"), (101, 1, "coverage of only 89%")])
-def test_what_is_not_covered_is_listed_and_strict_wants_nine_tenths(tmp_path, report, missing, strict, headline):
+@pytest.mark.parametrize(("missing", "expected", "headline"), [(100, 0, "Healthy"), (101, 3, "coverage is only 89%")])
+def test_what_is_not_covered_is_listed_and_health_takes_nine_tenths(tmp_path, report, missing, expected, headline):
     names = [f"p{number}" for number in range(1000)]
     monitor = monitor_in(tmp_path)
     check(monitor, 0, names, uncovered=names[:missing])
     monitor.close()
     status, text = report(tmp_path)
-    assert status == 0 and text.splitlines()[0].endswith(headline)
+    assert status == expected and text.splitlines()[0].endswith(headline)
     assert f"Not covered:\n  p0, p1, p2 and {missing - 3} more: {NO_FLOAT64}" in text
     status, whole = report(tmp_path, "--strict", "--json")
-    assert status == strict
+    assert status == expected
     assert whole["runs"][0]["uncovered"] == [{"reason": NO_FLOAT64, "parameters": names[:20], "count": missing}]
 
 

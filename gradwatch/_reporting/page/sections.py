@@ -97,20 +97,17 @@ def _coverage(totals: Summary, logged: events.Logged) -> Iterator[Markup]:
     paths = [name.removeprefix("excess/") for name in logged.curves if name.startswith("excess/")]
     yield tag(
         "p",
-        f"At {totals.checked_steps:,} of {counted(totals.steps, 'step')}, {totals.coverage_text} of the trainable "
-        "parameters had their gradient compared, from the loss on, with an independent reference."
-        if totals.verdict != "unchecked" and totals.checked_steps
+        f"In checks of {totals.checked_steps:,} of {counted(totals.steps, 'step')}, {totals.coverage_text} of the "
+        "parameters that trained had their gradient compared, from the loss on, with an independent reference."
+        if totals.checked_steps
         else "No gradient was compared with an independent reference.",
         f" The paths were: {', '.join(paths)}." if paths else None,
         [f" The {line}." for line in totals.sensitivity],
     )
     yield tag("div", tag("div", style=f"width: {totals.coverage:.1%}"), class_="meter")
-    if totals.uncovered:
+    if gaps := wording.gaps(totals):
         head = tag("tr", tag("th", "Not covered"), tag("th", "Reason and remedy"))
-        rows = [
-            tag("tr", tag("td", _names(gap["parameters"], gap["count"])), tag("td", gap["reason"]))
-            for gap in totals.uncovered
-        ]
+        rows = [tag("tr", tag("td", _names(gap["parameters"], gap["count"])), tag("td", gap["reason"])) for gap in gaps]
         yield tag("table", tag("thead", head), tag("tbody", rows))
     if totals.other_notices:
         yield tag("h3", "Notices")
