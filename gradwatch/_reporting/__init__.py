@@ -13,7 +13,7 @@ from gradwatch._reporting.folders import Folder, is_url, open_folder
 from gradwatch._reporting.notifications import validate as validate_notify
 from gradwatch._reporting.run_log import RunLog
 
-__all__ = ["bundles_in", "new_run_directory", "open_monitor", "validate_notify"]
+__all__ = ["bundles_in", "new_run_directory", "open_logs", "open_monitor", "validate_notify"]
 
 LogDirectory = str | os.PathLike[str]
 """A path, or an fsspec URL."""
@@ -29,11 +29,18 @@ def open_monitor(
     options: Options, rank: int | None = None, default_log_dir: LogDirectory | None = None, mirror: Mirror | None = None
 ) -> Monitor:
     """`mirror` receives each check's step and scalars, with the sentinel's latest, for the trainer's loggers."""
-    monitor, folder = Monitor(options, rank), _folder(options.log_dir or default_log_dir or new_run_directory())
-    monitor.bundles = Bundles(folder, options.repro_bundles == "data") if options.repro_bundles else None
-    if not rank:
-        monitor.output = RunLog(folder, monitor.summary, monitor.alerts, monitor.notice, mirror, options.notify)
+    monitor = Monitor(options, rank)
+    open_logs(monitor, options.log_dir or default_log_dir or new_run_directory(), mirror)
     return monitor
+
+
+def open_logs(monitor: Monitor, log_dir: LogDirectory, mirror: Mirror | None = None) -> None:
+    """Gives a monitor its folder. Until then it writes nothing."""
+    options = monitor.options
+    folder = _folder(log_dir)
+    monitor.bundles = Bundles(folder, options.repro_bundles == "data") if options.repro_bundles else None
+    if not monitor.rank:
+        monitor.output = RunLog(folder, monitor.summary, monitor.alerts, monitor.notice, mirror, options.notify)
 
 
 def bundles_in(log_dir: LogDirectory, allows_data: bool = False) -> Bundles:
