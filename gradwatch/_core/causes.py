@@ -22,8 +22,8 @@ class Cause:
     details: tuple[str, ...] = ()
     deliberate: bool = False
     """The user may have altered the gradient on purpose, so under paths="auto" this is a suspicion."""
-    write_bundle: Callable[[Path], None] | None = None
-    """Writes `repro.py` and its data into an existing folder. Raises NotCheckable if the data is too large."""
+    write_bundle: Callable[[Path, bool], None] | None = None
+    """Writes `repro.py` and its data into a folder, or raises NotCheckable. The flag allows training data."""
 
 
 def headline(step: int, rank: int | None, verdict: Fault) -> str:

@@ -26,7 +26,7 @@ class LocalFiles:
     def __init__(self, folder: LocalFolder, report: Notify) -> None:
         self._folder, self._report = folder, report
         self._open: dict[str, FileIO] = {}
-        self.has_failed = False
+        self.failure: str | None = None
 
     def append(self, name: str, content: bytes) -> bool:
         """Whether all of it was taken. In a file that exists already, it starts on a new line."""
@@ -64,8 +64,8 @@ class LocalFiles:
         with tolerated(f"writing to {self._folder}", remedy, self._report):
             try:
                 yield
-            except OSError:
-                self.has_failed = True
+            except OSError as error:
+                self.failure = error.strerror or type(error).__name__
                 with suppress(OSError):  # or an earlier run's totals would pass for this one's
                     (self._folder.path / FAILURE_FILE_NAME).touch()
                 raise
@@ -74,7 +74,7 @@ class LocalFiles:
 class UploadedFiles:
     """Keeps the files in memory, where they are a few megabytes, and has a thread upload each whole as it changes."""
 
-    has_failed = False
+    failure = None
     """An upload that fails loses nothing: it is tried again, and until then the totals there are not the last."""
 
     def __init__(self, folder: RemoteFolder, report: Notify) -> None:

@@ -147,10 +147,8 @@ class RunLog:
             self._files.close()
 
     def _summarise(self) -> summary.Totals:
-        own = vars(self._summary())
-        return summary.Totals(
-            **own, attempt=self._attempt, resumed=self._is_resumed, write_failed=self._files.has_failed
-        )
+        known = {**vars(self._summary()), "write_failure": self._files.failure}
+        return summary.Totals(**known, attempt=self._attempt, resumed=self._is_resumed)
 
     def _reach(self, step: int) -> None:
         if self._step is None:

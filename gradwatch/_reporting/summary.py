@@ -23,13 +23,6 @@ class Totals(Summary):
     attempt: str | None = None
     resumed: bool = False
     """Whether it goes on from the state of the attempt before it."""
-    write_failed: bool = False
-
-    @property
-    def reservations(self) -> list[str]:
-        if self.write_failed:
-            return ["not all findings could be written", *super().reservations]
-        return super().reservations
 
 
 def encode(totals: Totals) -> bytes:
@@ -44,7 +37,9 @@ def read(folder: Folder) -> Totals:
     latest = _read(folder, FILE_NAME)
     attempts = [_read(folder, name) for name in folder.find(ATTEMPT_FILE_NAME.format("*")) if "/" not in name]
     continued = {earlier.attempt for earlier, later in pairwise(attempts) if later.resumed}
-    totals = replace(latest, write_failed=latest.write_failed or has_failed)
+    totals = latest
+    if has_failed and not latest.write_failure:
+        totals = replace(latest, write_failure="a write failed")
     for other in reversed(attempts):
         if other.attempt != latest.attempt:
             totals = _with_findings(totals, other)
@@ -72,7 +67,7 @@ def _with_findings(totals: Totals, other: Totals) -> Totals:
         totals,
         alert_count=max(totals.alert_count, other.alert_count),
         suspicions=[*(each for each in other.suspicions if each["message"] not in said), *totals.suspicions],
-        write_failed=totals.write_failed or other.write_failed,
+        write_failure=totals.write_failure or other.write_failure,
     )
 
 

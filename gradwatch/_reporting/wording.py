@@ -6,7 +6,6 @@ from gradwatch._core.records import list_names
 from gradwatch._core.summary import Summary, Suspicion, Uncovered, counted
 from gradwatch._reporting.bundles import REPRODUCE
 from gradwatch._reporting.grouping import AlertGroup
-from gradwatch._reporting.summary import Totals
 
 _SYMPTOMS = {
     "nonfinite": "NaN or Inf",
@@ -39,9 +38,9 @@ def headline(summary: Summary, causes: Sequence[AlertGroup]) -> str:
     if summary.verdict == "alerts":
         wrong = "updates" if causes and all(cause.paths == ["update"] for cause in causes) else "gradients"
         return f"Wrong {wrong}" + (f", first at step {causes[0].first_step}" if causes else "")
-    reasons = "; ".join([*summary.reservations, *summary.doubts])
-    if not summary.checked_steps:
-        return f"Nothing was checked: {reasons}"
+    if not summary.checked_steps:  # which is what the last reservation says
+        return "; ".join(["Nothing was checked", *summary.reservations[:-1], *summary.doubts])
+    reasons = "; ".join([*summary.doubts, *summary.reservations])
     return f"No alert, but {reasons}" if reasons else "Healthy"
 
 
@@ -53,16 +52,14 @@ def key_facts(summary: Summary, causes: Sequence[AlertGroup]) -> list[str]:
     return facts
 
 
-def caveats(summary: Totals) -> list[str]:
+def caveats(summary: Summary) -> list[str]:
     lines = []
     if not summary.finished:
         lines.append("The run has not closed: it is still going, or was killed. The totals may lag behind.")
     if summary.crash:
         lines.append(f"The run ended with {summary.crash}, so this covers only the steps before that.")
-    if summary.write_failed:
-        lines.append(
-            "Writing to this folder failed, as on a full disk, so findings may be missing. See the job's own log."
-        )
+    if summary.write_failure:
+        lines.append(f"Findings may be missing from this folder ({summary.write_failure}). See the job's own log.")
     if summary.unchecked_optimizers:
         lines.append(f"Stepped, but had no update checked: {list_names(summary.unchecked_optimizers, 8)}.")
     if not (summary.checked_steps or summary.alert_count):

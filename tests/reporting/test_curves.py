@@ -116,7 +116,7 @@ def test_the_status_says_since_when_and_where(tmp_path):
     monitor.close()
     statuses = {step: Page(text) for step, text in logs.texts(tmp_path, "gradwatch/status").items()}
     assert list(statuses) == [0, 2, 4]
-    assert statuses[0].text.startswith("Healthy") and "table" not in statuses[0].tags
+    assert statuses[0].text.startswith("No alert, but the run has not closed") and "table" not in statuses[0].tags
     for words in ("Wrong gradients, first at step 2", "2 to 4", "stem.weight, stem.bias", "mul", "head is frozen"):
         assert words in statuses[4].text
     assert Page(logs.texts(tmp_path)[3]).tags.count("td") == 6  # one cause: five facts and a message

@@ -64,7 +64,7 @@ def disk_that_frees_up(monitor):
         (crash, 3, "the run ended with KeyError"),
         (second_optimizer, 3, "no update of Adam was checked"),
         (unseen_parameter, 3, "coverage is only 80%"),
-        (disk_that_frees_up, 3, "not all findings could be written"),
+        (disk_that_frees_up, 3, "some findings could not be written"),
         (unseen_function, 0, "the backward of Swish was never checked"),
     ],
 )
@@ -95,7 +95,7 @@ def test_an_earlier_healthy_run_does_not_pass_for_one_that_could_write_nothing(t
     run(tmp_path / "a")
     with full_disk():
         run(tmp_path / "a", wrong_from=0)
-    assert read(tmp_path)[1]["reservations"] == ["not all findings could be written"]
+    assert read(tmp_path)[1]["reservations"] == ["some findings could not be written"]
     with full_disk():
         run(tmp_path / "b", wrong_from=0)
     status, text = read(tmp_path)
