@@ -17,7 +17,7 @@ from gradwatch._gluon.replay.replayed import comparable, replay_of
 from gradwatch._numerics.verdict import Fault, Unchecked
 
 MOST_PASSES = 64  # of one accumulation window
-_TOO_MANY = f"only the first {MOST_PASSES} backward passes of a step are replayed"
+TOO_MANY_PASSES = f"only the first {MOST_PASSES} backward passes of a step are replayed"
 _NONFINITE = "a gradient was NaN or infinite, so there was nothing to compare. See that alert."
 
 
@@ -26,6 +26,7 @@ class CheckedStep:
         self.request, self.window = request, window
         self.result = Result()
         self.trained: set[str] = set()
+        self.operations: set[str] = set()
         self.nonfinite: Cause | None = None
         """Why a pass left a NaN or Inf. Whether that is an alert is known only at the update."""
         self.passes = 0
@@ -40,7 +41,7 @@ class CheckedStep:
         self.passes += 1
         self.trained |= ended.trained
         if self.is_full:
-            self.result.verdicts.append(Unchecked(_TOO_MANY))
+            self.result.verdicts.append(Unchecked(TOO_MANY_PASSES))
             return
         # A buffer that an earlier pass left wrong starts this one wrong, so comparing it again would say nothing.
         accumulating = {leaf.parameter for leaf in ended.recording.leaves if leaf.grad_req == "add"}
@@ -54,11 +55,15 @@ class CheckedStep:
                     self.nonfinite = explain_nonfinite(ended)
         else:
             read = {leaf.parameter for leaf in ended.recording.leaves} - wrong
-            request = replace(self.request, names=[name for name in names if name in read])
+            operations = {call.name for call in ended.recording.calls}
+            self.operations |= operations
+            is_new = self._checks.meet(operations)  # the rare checks test formulas, so they are due for a new one
+            compared = [name for name in names if name in read]
+            request = replace(self.request, names=compared, thorough=self.request.thorough or is_new)
             with skipping(None, found, request.names), replay_of(ended.recording) as replay:
                 observed, found_first = comparable(ended, replay)
                 found.add(found_first)
-                found.add(self._checks.run(Replayed(replay, observed, self.passes == 1), request))
+                found.add(self._checks.run(Replayed(replay, observed, self.passes == 1 or is_new), request))
                 means = main_means(replay) if self.window and accumulating else []
         if self.window:
             self.window.add(ended, means)

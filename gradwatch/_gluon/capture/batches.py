@@ -36,6 +36,10 @@ class Batches:
         else:
             self.is_partial = True
 
+    def drop(self, micro_batch: MicroBatch) -> None:
+        """For one whose forward pass raised."""
+        self.kept = [each for each in self.kept if each is not micro_batch]
+
     def clear(self) -> None:
         self.kept, self.losses, self.is_partial = [], [], False
 

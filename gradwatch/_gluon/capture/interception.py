@@ -1,4 +1,4 @@
-"""Shows MXNet's calls to listeners while a step is being checked. At all other times MXNet is unpatched."""
+"""Shows MXNet's calls to listeners while a step is being checked. At all other times these patches are off."""
 
 import copy
 import os
@@ -250,12 +250,15 @@ def _backward(
 
 def _site(array: Array) -> Site:
     """The innermost block being called, and the innermost line of the user's code."""
-    block = location = None
     frame: FrameType | None = sys._getframe(1)
-    while frame and not (block and location):
-        if frame.f_code is _BLOCK_CALL:
-            block = block or frame.f_locals["self"].name or type(frame.f_locals["self"]).__name__
-        elif not (location or frame.f_code.co_filename.startswith(_LIBRARIES)):
-            location = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    while frame and frame.f_code is not _BLOCK_CALL:
         frame = frame.f_back
-    return Site(block, location, mx.autograd.is_training(), array.context, isinstance(array, mx.np.ndarray))
+    block = (frame.f_locals["self"].name or type(frame.f_locals["self"]).__name__) if frame else None
+    return Site(block, users_line(), mx.autograd.is_training(), array.context, isinstance(array, mx.np.ndarray))
+
+
+def users_line() -> str | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else None

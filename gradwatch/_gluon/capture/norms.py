@@ -43,11 +43,13 @@ class Norms:
 class Reading:
     """Started before the update. Nothing waits for the device until `wait`."""
 
-    def __init__(self, parameters: Mapping[str, Parameter], views: dict[int, HostView] | None) -> None:
+    def __init__(self, parameters: Mapping[str, Parameter], scale: float, views: dict[int, HostView] | None) -> None:
         """With `views`, the caller waits before the update, and passes the last reading's `views` for speed."""
         self.views: dict[int, HostView] = {}
         self.present = np.array([private.has_fresh_gradient(parameter) for parameter in parameters.values()], bool)
-        self._parameters, self._is_current = list(parameters.values()), views is not None
+        self.scale = scale
+        self.is_current = views is not None
+        self._parameters = list(parameters.values())
         self._squares = [0.0] * len(parameters)
         self._on_host: list[tuple[int, HostView]] = []
         groups: dict[tuple[Any, Any], dict[Array, int]] = defaultdict(dict)
@@ -79,7 +81,7 @@ class Reading:
 
     def norms(self) -> NDArray[np.float64]:
         """A finite 1e30 overflows when squared in float32, so those are looked at again."""
-        if self._is_current and not math.isfinite(sum(self._squares)):
+        if self.is_current and not math.isfinite(sum(self._squares)):
             for index, parameter in enumerate(self._parameters):
                 if not math.isfinite(self._squares[index]):
                     parts = [arrays.flat(arrays.stored_values(each)) for each in private.gradient_arrays(parameter)]

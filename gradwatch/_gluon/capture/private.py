@@ -111,6 +111,11 @@ def hybrid_graph(block: Block, arguments: Sequence[Any]) -> tuple[Symbol, list[t
     return block._cached_graph[1], list(block._flags), [not is_data for is_data, _ in block._cached_op_args]
 
 
+def cached_symbol(block: Block) -> Symbol:
+    """The graph of a hybridized block that has been called."""
+    return block._cached_graph[1]
+
+
 def has_operator_hook(block: Block) -> bool:
     return block._callback is not None
 

@@ -34,6 +34,8 @@ class Recorder:
         self.failure: Notice | None = None
         self.kernel_draws = False
         """Whether a kernel of the user's drew from MXNet's generator, which nothing can put back."""
+        self.began_earlier: set[str] = set()
+        """Parameters that got gradient from a backward pass of which no forward call was recorded."""
         self._read_by_functions: set[str] = set()
         self._parameters, self._on_pass, self._timed = parameters, on_pass, timed
         self._calls: list[Call] = []
@@ -145,7 +147,9 @@ class Recorder:
         self._computed = {key: known for key, known in self._computed.items() if values.isdisjoint(known.values())}
 
     def _finish(self, ended: BackwardPass) -> None:
-        if ended.recording.leaves and not self.failure:
+        if not ended.recording.leaves:
+            self.began_earlier |= ended.hidden
+        elif not self.failure:
             with self._timed():
                 ended.gradients = by_name({leaf: leaf.buffer for leaf in ended.recording.leaves})
             self._on_pass(ended)

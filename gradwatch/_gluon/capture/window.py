@@ -33,10 +33,15 @@ class Window:
     """On the first context, as the last backward pass left them."""
 
     def add(self, ended: BackwardPass, means: list[Mean]) -> None:
+        before = {leaf: _norm(each) for leaf, each in ended.recording.before.items() if leaf.grad_req == "add"}
+        filled = [leaf for leaf in before if leaf.buffer is self._first_buffer(leaf.parameter or "")]
+        filled = [leaf for leaf in filled if self._norms.get(leaf.parameter or "")]
+        if filled and not any(before[leaf] for leaf in filled):  # the loop has cleared them, to try the step again
+            self.passes.clear()
         self.passes.append(means)
         for leaf in ended.recording.leaves:
             name = leaf.parameter or ""
-            is_held = leaf.grad_req == "add" and _norm(ended.recording.before[leaf]) > 0
+            is_held = before.get(leaf, 0) > 0
             self._never_cleared[name] = is_held and self._never_cleared.get(name, True)
             if leaf.buffer is self._first_buffer(name):
                 self._norms[name] = _norm(leaf.buffer)

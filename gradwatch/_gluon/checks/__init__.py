@@ -53,6 +53,13 @@ class Checks:
 
     def __init__(self) -> None:
         self._runners = {kind: Runner(rows, gives_coverage=kind is Replayed) for kind, rows in TABLE.items()}
+        self._operations: set[str] = set()
+
+    def meet(self, operations: set[str]) -> bool:
+        """Whether a pass with these kinds of operators has one that no earlier pass had."""
+        is_new = not operations <= self._operations
+        self._operations |= operations
+        return is_new
 
     def take(self, kind: type, request: Request) -> bool:
         """Whether any check would use such a recording, so that it is worth making."""
