@@ -26,7 +26,9 @@ def check(model: Any, loss_fn: LossFunction, batch: Any, **options: Unpack[Optio
     parsed = parse_options(options)
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be a function of (model, batch), not {type(loss_fn).__name__}")
-    bundles = bundles_in(parsed.log_dir) if parsed.log_dir and parsed.repro_bundles else None
+    bundles = None
+    if parsed.log_dir and parsed.repro_bundles:
+        bundles = bundles_in(parsed.log_dir, allows_data=parsed.repro_bundles == "data")
     return cast(Report, _backend(model).check(model, loss_fn, batch, parsed, bundles))
 
 
