@@ -17,6 +17,7 @@ from torch import Tensor
 from gradwatch._core import memory
 from gradwatch._core.errors import attempt, foreign
 from gradwatch._numerics.tolerances import TF32_UNIT
+from gradwatch._torch import private
 
 CPU = torch.device("cpu")
 SLOW_FLOAT64 = 4  # times the CPU's time; below that, moving the tensors costs more than it saves
@@ -219,7 +220,8 @@ def _capturing_module() -> Any:
 
 
 def accelerators(tensors: Iterable[Tensor]) -> set[torch.device]:
-    return {tensor.device for tensor in tensors if not (tensor.is_cpu or tensor.is_meta)}
+    with private.without_function_modes():
+        return {tensor.device for tensor in tensors if not (tensor.is_cpu or tensor.is_meta)}
 
 
 class Transfer:

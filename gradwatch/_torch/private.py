@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
@@ -38,6 +39,12 @@ TRANSFORMS = (
 )
 SCRIPT_CALLS = ("torch._C.ScriptFunction:__call__", "torch._C.ScriptMethod:__call__")
 
+# The tables of the hooks that every module, or every optimizer, calls.
+MODULE_HOOKS = tuple(
+    f"torch.nn.modules.module:_global_{kind}_hooks" for kind in ("forward_pre", "forward", "backward_pre", "backward")
+)
+OPTIMIZER_HOOKS = tuple(f"torch.optim.optimizer:_global_optimizer_{kind}_hooks" for kind in ("pre", "post"))
+
 COMPILED_GRAPH = "CompiledFunction"
 """The name of the `autograd.Function` through which each compiled graph runs."""
 
@@ -49,7 +56,13 @@ FEATURES = {
         *("torch._C:_len_torch_function_stack", "torch._C:_get_function_stack_at"),
         *("torch._C._autograd:_top_saved_tensors_default_hooks", "torch._C:_are_functorch_transforms_active"),
         *("torch._C:_push_on_torch_dispatch_stack", "torch._C:_pop_torch_dispatch_stack"),
-        "torch._C._autograd:_get_sequence_nr",
+        *("torch._C._autograd:_get_sequence_nr", "torch._C._functorch:is_legacy_batchedtensor"),
+        *(
+            "torch._C._autograd:_push_saved_tensors_default_hooks",
+            "torch._C._autograd:_pop_saved_tensors_default_hooks",
+        ),
+        *MODULE_HOOKS,
+        *OPTIMIZER_HOOKS,
     ),
     "comparing compiled code with eager mode": (EVAL_FRAME, "torch._dynamo.eval_frame:skip_code"),
     "reusing the norm that clipping computes": (TOTAL_NORM,),
@@ -113,6 +126,11 @@ def is_wrapper(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
+def is_batched(tensor: Tensor) -> bool:
+    """It stands for many gradients at once, as in a vectorized `jacobian`."""
+    return bool(torch._C._functorch.is_legacy_batchedtensor(tensor))
+
+
 def local_shard(tensor: Tensor) -> Tensor:
     return cast(Tensor, getattr(tensor, "_local_tensor", tensor))
 
@@ -147,15 +165,32 @@ def nodes_made_before(node: Node) -> int:
     return node._sequence_nr()
 
 
+is_jit_tracing = torch._C._is_tracing
+
+
 def is_tracing() -> bool:
     """Inside `torch.export`, `torch.jit.trace` or a `torch.func` transform, where tensors only stand for values."""
-    return torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._are_functorch_transforms_active()
+    return torch.compiler.is_compiling() or is_jit_tracing() or torch._C._are_functorch_transforms_active()
 
 
 def saved_tensor_hook() -> str | None:
     """The name of the hook that packs saved tensors. Non-reentrant checkpointing has one."""
     hooks = cast(Any, torch._C._autograd)._top_saved_tensors_default_hooks(False)
     return None if hooks is None else str(getattr(hooks[0], "__qualname__", hooks[0]))
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    autograd: Any = torch._C._autograd
+    stack = []
+    while hooks := autograd._top_saved_tensors_default_hooks(False):
+        stack.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(stack):
+            autograd._push_saved_tensors_default_hooks(*hooks)
 
 
 def notes_on(node: Node) -> dict[Any, Any]:
@@ -199,10 +234,6 @@ def set_dispatch_modes(modes: Sequence[Any]) -> None:
         torch._C._push_on_torch_dispatch_stack(mode)
 
 
-def other_dispatch_modes_off() -> AbstractContextManager[object]:
-    return cast(AbstractContextManager[object], torch.utils._python_dispatch._disable_current_modes())
-
-
 def function_modes_are_on() -> bool:
     return torch._C._is_torch_function_mode_enabled()
 
@@ -219,9 +250,22 @@ def set_function_modes(modes: Sequence[Any]) -> None:
         torch._C._push_on_torch_function_stack(mode)
 
 
+def is_device_mode(mode: object) -> bool:
+    return isinstance(mode, DeviceContext)
+
+
 def is_default_device_mode(mode: object) -> bool:
     """That of `set_default_device` insists on the bottom of the stack. `with torch.device(...)` pops the top."""
-    return type(mode).__name__ == "DeviceContext" and hasattr(mode, "old_device")
+    return is_device_mode(mode) and hasattr(mode, "old_device")
+
+
+def default_device_mode() -> Any:
+    """That of `set_default_device`, if any. It is off the stack while it handles a call, such as `backward`."""
+    return getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+
+
+def is_device_handler(frame: FrameType) -> bool:
+    return frame.f_code is DeviceContext.__torch_function__.__code__
 
 
 def declare_to_torchscript(function: Callable[..., Any], operator: str | None) -> None:
@@ -247,6 +291,12 @@ def function_of_script(script: Any) -> tuple[Callable[..., Any], list[Tensor], s
         graph.eraseInput(0)
     operators = {word.partition("(")[0][6:] for word in str(graph).split() if word.startswith("aten::")}
     return torch._C._create_function_from_graph("script", graph), list(tensors), operators
+
+
+def script_arguments(script: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """All of a scripted call's arguments by position, with the defaults."""
+    given = len(args) + isinstance(script, torch._C.ScriptMethod)
+    return [*args, *(kwargs.get(each.name, each.default_value) for each in script.schema.arguments[given:])]
 
 
 @contextmanager
@@ -300,7 +350,7 @@ def after_backward_of(context: Any, hook: Callable[..., None]) -> Callable[[], N
     positions = [position for position, needed in enumerate(context.needs_input_grad) if needed]
     count = len(context.next_functions)
 
-    def backward(proceed: Callable[..., Any], *given: Any) -> Any:
+    def backward(proceed: Callable[..., Any], /, *given: Any) -> Any:
         result = proceed(*given)
         returned = result if isinstance(result, tuple | list) else [result]
         by_slot = {slot: returned[position] for slot, position in zip(slots, positions, strict=True)}

@@ -102,6 +102,8 @@ class Kernel:
     dirty: bool = False
     """It returns one of its inputs."""
     is_graph: bool = False
+    device_modes: list[Any] = field(default_factory=list)
+    """What set the default device while it ran."""
     region: "Region | None" = None
     """For a compiled graph whose eager run drew other dropout masks, and so serves only to narrow a fault down."""
 
@@ -163,6 +165,8 @@ class Node:
     """The hook that packed what it saved for backward."""
     edited: bool = False
     """One of its tensors was overwritten behind autograd's back before the backward pass."""
+    shares_memory: bool = False
+    """One of its inputs can be overwritten from outside torch, as through a NumPy array."""
     body: Body | None = None
     kernel: Kernel | None = None
     region: Region | None = None

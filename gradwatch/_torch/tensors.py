@@ -43,8 +43,10 @@ def distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Whether it holds values that can be copied: no wrapper, shard, ragged or traced tensor."""
-    return not (private.is_wrapper(tensor) or tensor.is_nested or tensor.is_meta or tensor.is_quantized)
+    """Whether it holds values that can be copied: no wrapper, shard, ragged, batched or traced tensor."""
+    if private.is_wrapper(tensor) or private.is_batched(tensor):
+        return False
+    return not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
 
 
 def is_inexact(tensor: Tensor) -> bool:
@@ -59,6 +61,11 @@ def address(tensor: Tensor) -> int:
     """Equal for tensors that share memory. Zero for one that has none."""
     has_memory = tensor.layout == torch.strided and is_ordinary(tensor) and not private.is_lazy_zero(tensor)
     return tensor.untyped_storage().data_ptr() if has_memory else 0
+
+
+def is_shared_outside(tensor: Tensor) -> bool:
+    """Its memory is also a NumPy array's, a buffer's or another process's, whose writes torch does not notice."""
+    return bool(address(tensor)) and not tensor.untyped_storage().resizable()
 
 
 def local_part(tensor: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """Training loops as people write them."""
 
 import contextlib
+import json
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -140,6 +142,12 @@ def repeated(model, loss_fn, batch, steps, optimizer=None, **options):
             watch.forward(loss_fn, batch).backward()
             optimizer.step()
     return watch
+
+
+def assert_healthy(watch):
+    """Of the one run below the working directory."""
+    (totals,) = Path().rglob("run.json")
+    assert (watch.alerts, watch.notices, json.loads(totals.read_text())["coverage"]) == ([], [], 1)
 
 
 def codes(watch):

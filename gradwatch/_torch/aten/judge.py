@@ -6,9 +6,8 @@ then a copy of the call is held, in case its score asks for a closer look.
 
 import math
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -23,6 +22,7 @@ from gradwatch._torch.aten.call import AtenCall
 from gradwatch._torch.aten.confirm import confirm
 from gradwatch._torch.aten.rules import rule_for
 from gradwatch._torch.aten.tiles import tiles
+from gradwatch._torch.localize.bundle import Writer
 from gradwatch._torch.tensors import copy_of, is_inexact, size_of
 
 PATH, CPU_PATH = "float64", "cpu"
@@ -46,7 +46,7 @@ class Judged:
     """By output of a backward kernel, the operator's inputs whose gradient is made from it."""
     refusal: str | None = None
     is_finite: bool = True
-    write_bundle: Callable[[Path], None] | None = None
+    write_bundle: Writer | None = None
 
 
 @dataclass

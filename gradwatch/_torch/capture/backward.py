@@ -47,6 +47,9 @@ class LivePass:
         self._nodes, self._guard, self._judge, self._handles = nodes, guard, judge, ExitStack()
         self._observers: dict[Node, KernelObserver] = {}
         starts = [get_gradient_edge(root) if isinstance(root, Tensor) else root for root in roots]
+        functions = list(walk(start.node for start in starts))
+        self._leaves = [leaf for each in functions if isinstance(leaf := getattr(each, "variable", None), Tensor)]
+        nodes.autograd.name_newcomers(self._leaves)
         edges = [
             nodes.autograd.of(root)
             if isinstance(root, Tensor)
@@ -56,7 +59,9 @@ class LivePass:
         reached = ancestors(edges)
         self._targets = [nodes.autograd.of(each) if isinstance(each, Tensor) else None for each in targets]
         chosen = set(self._targets)
-        leaves = [node for node in reached if node.kind is Kind.LEAF and (not targets or (node, 0) in chosen)]
+        frozen = {nodes.autograd.leaf(each) for each in self._leaves if not each.requires_grad}  # since the forward
+        leaves = [node for node in reached if node.kind is Kind.LEAF and node not in frozen]
+        leaves = [node for node in leaves if not targets or (node, 0) in chosen]
         self.recording = Recording(model, reached, {}, leaves, nodes.complete, nodes.site())
         self.recording.losses = [fingerprint(root) for root in roots if isinstance(root, Tensor)]
         self.recording.began_earlier = nodes.autograd.began_earlier(self.recording)
@@ -80,7 +85,7 @@ class LivePass:
             self.recording.beyond = nearest or self.recording.beyond
             sources = [source[0] for source in outer.inside.sources if source]
             self.recording.further = [*outer.recording.behind(sources), *outer.recording.further]
-        self._attach([start.node for start in starts])
+        self._attach(functions)
         for edge, gradient in zip(edges, gradients, strict=True):
             if edge and gradient is not None and is_ordinary(gradient):
                 add_to(self.recording.roots, {edge: copy_of(gradient)})
@@ -94,13 +99,19 @@ class LivePass:
         for live in self._live.values():
             live.incoming, live.outgoing = {}, {}
 
+    def abandon(self) -> None:
+        """The pass has raised, and may be tried again on the same graph."""
+        for node in self._live:
+            if node.sample:
+                node.sample.forget_gradients()
+
     def close(self) -> None:
         self._handles.close()
 
-    def _attach(self, starts: list[AutogradNode]) -> None:
+    def _attach(self, functions: list[AutogradNode]) -> None:
         ends: dict[Node, dict[int, AutogradEdge]] = {}
         owners: dict[AutogradNode | None, Node] = {}
-        for function in walk(starts):
+        for function in functions:
             marks = self._nodes.autograd.marks_on(function)
             for number, (node, index) in reversed(marks):
                 # An output that has a mark on its base too gets all its gradient there.
@@ -303,5 +314,7 @@ class LivePass:
         return recording
 
     def _leaf_gradients(self, results: Sequence[Tensor | None] | None) -> list[Tensor]:
-        found = results if results is not None else self._nodes.autograd.unnamed_gradients(self.recording.leaves)
-        return [each for each in found if each is not None and is_ordinary(each)]
+        if results is None:
+            unnamed = {leaf for leaf in self.recording.leaves if leaf.name is None}
+            results = [each.grad for each in self._leaves if self._nodes.autograd.leaf(each) in unnamed]
+        return [each for each in results if each is not None and is_ordinary(each)]

@@ -9,8 +9,8 @@ from gradwatch._core.errors import attempt, foreign
 from gradwatch._torch import operators, private
 from gradwatch._torch.capture.nodes import Nodes, Started
 from gradwatch._torch.operators import Operator
-from gradwatch._torch.recording import Body, Edge, Kind, Slot, ancestors
-from gradwatch._torch.tensors import tensors_in
+from gradwatch._torch.recording import Body, Edge, Kind, Node, Slot, all_sources, ancestors
+from gradwatch._torch.tensors import is_ordinary, tensors_in
 
 DERIVATIVE = "autograd.grad"
 SCRIPT = "TorchScript"
@@ -19,21 +19,20 @@ _SAMPLED = 'a derivative inside the loss needs the whole step in memory. scope="
 
 
 def record(nodes: Nodes, roots: Sequence[Any], factors: Sequence[Tensor], targets: Sequence[Any], result: Any) -> None:
-    """One node, as a function of the leaves behind all that is differentiated. Else the result stays unrecorded."""
+    """One node, as a function of all that enters the differentiated nodes. Else the result stays unrecorded."""
     tensors = [*roots, *factors, *targets]
     if not all(isinstance(each, Tensor) for each in tensors):
         return
     edges = [nodes.autograd.of(each) for each in tensors]
-    behind = ancestors(edges)
-    body = [node for node in behind if node.kind is not Kind.LEAF]
+    wanted = set(edges[len(roots) + len(factors) :])
+    body = _computed_from(wanted, ancestors(edges))
     for node in body:
         node.differentiated = True
-    replayable = (Kind.OPERATOR, Kind.DERIVATIVE)
-    if not nodes.complete or any(
-        n.kind not in replayable or n.inputs is None or n.hooks or n.hides_draws for n in body
-    ):
+    if not (nodes.complete and all(map(is_ordinary, tensors)) and all(_can_replay(each, wanted) for each in body)):
         node = nodes.new(Kind.UNRECORDED, Operator(DERIVATIVE))
-        node.sources, node.name = edges, _THROUGH_KERNEL if nodes.complete else _SAMPLED
+        # Its gradient enters the body anywhere.
+        node.sources = [*edges, *dict.fromkeys(source for each in body for source in all_sources(each))]
+        node.name = _THROUGH_KERNEL if nodes.complete else _SAMPLED
         for index, output in enumerate(tensors_in(result)):
             nodes.autograd.mark(output, (node, index))
         return
@@ -41,16 +40,42 @@ def record(nodes: Nodes, roots: Sequence[Any], factors: Sequence[Tensor], target
     for node in body:
         for source, snapshot in zip(node.sources, node.inputs or (), strict=True):
             values.setdefault(source, snapshot)
-    leaves: list[Edge | None] = [(node, 0) for node in behind if (node, 0) in values and node.kind is Kind.LEAF]
+    for edge, tensor in zip(edges, tensors, strict=True):
+        if edge and edge not in values:
+            values[edge] = nodes.snapshots.take(tensor)
+    inside = set(body)
+    leaves: list[Edge | None] = [edge for edge in values if edge and edge[0] not in inside]
     node = nodes.new(Kind.DERIVATIVE, Operator(DERIVATIVE))
     node.sources, node.inputs = leaves, [values[edge] for edge in leaves]
-    node.devices, node.unit = [values[edge].tensor.device for edge in leaves], max(each.unit for each in behind)
+    node.devices, node.unit = (
+        [values[edge].tensor.device for edge in leaves],
+        max(each.unit for each in ancestors(edges)),
+    )
     node.body, node.opaque = Body(body, leaves, edges), True
     # Each slot stands for one of the body's outputs.
     given = [Slot(index) if edge else tensors[index].detach().clone() for index, edge in enumerate(edges)]
     first, second = len(roots), len(roots) + len(factors)
     node.arguments = (given[:first], given[first:second], given[second:]), {}
     nodes.finish(Started(node, []), result)
+
+
+def _computed_from(targets: set[Edge | None], nodes: Sequence[Node]) -> list[Node]:
+    found: dict[Node, None] = {}
+    for node in nodes:
+        if any(source in targets or source[0] in found for source in all_sources(node)) or _hides(node, targets):
+            found[node] = None
+    return list(found)
+
+
+def _hides(node: Node, targets: set[Edge | None]) -> bool:
+    """An earlier derivative computes its body afresh, which cuts it off from a target in there."""
+    inner = node.body.nodes if node.kind is Kind.DERIVATIVE and node.body else ()
+    return any(target and target[0] in inner for target in targets)
+
+
+def _can_replay(node: Node, targets: set[Edge | None]) -> bool:
+    is_whole = node.kind in (Kind.OPERATOR, Kind.DERIVATIVE) and node.inputs is not None
+    return is_whole and not (node.hooks or node.hides_draws or _hides(node, targets))
 
 
 def lower_script(script: Any, args: Any, kwargs: Any) -> tuple[Operator, Callable[..., Any], tuple[Any, ...]] | None:
@@ -60,10 +85,11 @@ def lower_script(script: Any, args: Any, kwargs: Any) -> tuple[Operator, Callabl
         with foreign("lowering TorchScript"):
             return private.function_of_script(script)
 
-    lowered = None if kwargs or not tensors_in(args) else attempt(lower)
+    lowered = attempt(lower) if tensors_in((args, kwargs)) else None
     if lowered is None:
         return None
     function, tensors, names = lowered
+    args = private.script_arguments(script, args, kwargs)
     inner = [operators.named(name.removesuffix("_")) for name in names]
     cuts = any(each.documented or each.documented_options or each.name == "detach" for each in inner)
 

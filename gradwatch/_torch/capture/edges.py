@@ -19,8 +19,8 @@ AutogradEdge = tuple[AutogradNode, int]
 
 _UNSEEN = (
     "their gradient passes through code that gradwatch cannot record: another thread (as under DataParallel), a "
-    "C++ extension with its own autograd, torch.func.vjp, or a tensor subclass such as DTensor. Wrapped in an "
-    "autograd.Function or a torch.library operator, such code is checked."
+    "C++ extension with its own autograd, torch.func.vjp, a vectorized jacobian, or a tensor subclass such as DTensor. "
+    "Wrapped in an autograd.Function or a torch.library operator, such code is checked."
 )
 _EARLIER = "their gradient passes through a tensor that was computed before the check began."
 
@@ -39,8 +39,12 @@ class AutogradEdges:
     def __init__(self, model: Model, view_of: Callable[[Tensor, Tensor], Edge]) -> None:
         """`view_of` records a view of a base that has been written to since the view was made."""
         self._model, self._view_of, self._key = model, weakref.WeakMethod(view_of), object()
-        self._base_key, self._leaves = object(), WeakIdKeyDictionary()
-        self._names = WeakIdKeyDictionary({parameter: name for name, parameter in model.parameters().items()})
+        self._base_key = object()
+        # By `id`, since `swap_tensors` refuses a tensor that has a weak reference. A graph keeps its leaves alive, so
+        # an id is reused only where no gradient can come any more.
+        self._leaves: dict[int, Node] = {}
+        self._names: dict[int, tuple[Tensor, str | None]] = {}
+        self._read_names()
         self._first_counts: dict[int, int] = {}
         self._updated: set[Node] = set()
 
@@ -57,21 +61,25 @@ class AutogradEdges:
         return any(recording.parameters[name] not in self._updated for name in recording.behind(earlier))
 
     def name(self, leaf: Tensor, name: str | None) -> None:
-        self._names[leaf] = name
+        self._names[id(leaf)] = leaf, name  # holding it keeps the id its own
+        if node := self._leaves.get(id(leaf)):
+            node.name = name
+
+    def _read_names(self) -> None:
+        for name, parameter in self._model.parameters().items():
+            self.name(parameter, name)
 
     def leaf(self, tensor: Tensor) -> Node:
-        if (node := self._leaves.get(tensor)) is None:
-            if tensor not in self._names and isinstance(tensor, nn.Parameter):
-                # Not once and for all: FSDP and lazy modules bring in parameters as the step goes.
-                self._names.update({parameter: name for name, parameter in self._model.parameters().items()})
-            name = self._names.setdefault(tensor, None)
-            node = self._leaves[tensor] = Node(Kind.LEAF, Operator("leaf"), name=name)
-        return node  # type: ignore[no-any-return]
+        if id(tensor) not in self._leaves:
+            self.name_newcomers([tensor])
+            _, name = self._names.get(id(tensor), (None, None))
+            self._leaves[id(tensor)] = Node(Kind.LEAF, Operator("leaf"), name=name)
+        return self._leaves[id(tensor)]
 
-    def unnamed_gradients(self, leaves: Iterable[Node]) -> list[Tensor | None]:
-        """The `.grad` of those of these leaves that are no parameters."""
-        unnamed = {leaf for leaf in leaves if leaf.name is None}
-        return [tensor.grad for tensor, node in self._leaves.items() if node in unnamed]
+    def name_newcomers(self, leaves: Iterable[Tensor]) -> None:
+        """FSDP, lazy modules and the user bring in parameters as the step goes."""
+        if any(isinstance(each, nn.Parameter) and id(each) not in self._names for each in leaves):
+            self._read_names()
 
     def marks_on(self, function: AutogradNode) -> Sequence[tuple[int, Edge]]:
         """By output number. A compiled region's mark follows that of its last graph."""

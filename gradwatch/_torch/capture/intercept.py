@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradwatch._core.patch import patch
 from gradwatch._torch import private
+from gradwatch._torch.capture.observers import hidden_from_observers
 from gradwatch._torch.operators import Operator, operator_of
 
 Function = Callable[..., Any]
@@ -30,6 +31,7 @@ class _ThreadState(threading.local):
         self.region: FrameType | None = None
         self.outside_region: list[Listener] = []
         self.is_replay = False
+        self.device_modes: list[Any] = []
         self.applying: tuple[Any, bool] | None = None
         """The context of the Function that is about to run, and whether gradients were on as it was applied."""
 
@@ -64,13 +66,14 @@ class Listener(TorchFunctionMode):
     def exit_region(self, frame: FrameType) -> None: ...
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling():
+        # `torch.jit.trace` notes the line that calls an operator, and needs the same one with and without gradients.
+        if torch.compiler.is_compiling() or private.is_jit_tracing():
             return func(*args, **kwargs or {})
         try:
             return self._handle(func, types, args, kwargs or {}) if self.is_open else func(*args, **kwargs or {})
         finally:
             if not self.is_open:
-                _leave_after_handler(self)
+                _tidy_after_handler(self)
 
     def _handle(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         operator = operator_of(func)
@@ -87,14 +90,11 @@ class Listener(TorchFunctionMode):
 
     def open(self, on_top: bool = False) -> None:
         """Starts listening on this thread. By default it goes below the user's modes, which may leave first."""
-        self.is_open, self._patches, self.eager_patches = True, ExitStack(), ExitStack()
+        self.is_open = True
+        self._patches = ExitStack()
+        self.eager_patches = ExitStack()
         _install(_PATCHES, self._patches)
-        if _thread.region is None and (frame := _enclosing_compile_frame()):
-            _thread.region, _thread.outside_region = frame, []
-        if _thread.region is not None:
-            _thread.outside_region.append(self)
-        else:
-            _insert([self], on_top)
+        _attach(self, on_top)
 
     def close(self) -> None:
         """On another thread than `open`, or inside a handler, the mode leaves its stack after the next operator."""
@@ -104,8 +104,7 @@ class Listener(TorchFunctionMode):
         if was_open:
             self.eager_patches.close()
             self._patches.close()
-            if not any(each.is_open for each in _thread.outside_region):
-                _thread.region, _thread.outside_region = None, []
+            _forget_unheard_region()
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -118,8 +117,8 @@ class Listener(TorchFunctionMode):
 
 
 @contextmanager
-def unheard() -> Iterator[None]:
-    """Takes every listener off this thread, for gradwatch's own computations."""
+def without_listeners() -> Iterator[None]:
+    """Takes every listener off this thread. One that opens or closes meanwhile stays so."""
     stack, state = private.function_modes(), dict(vars(_thread))
     try:
         leave_stack()
@@ -128,7 +127,28 @@ def unheard() -> Iterator[None]:
         yield
     finally:
         vars(_thread).update(state)
-        private.set_function_modes(stack)
+        _restore(stack)
+
+
+@contextmanager
+def unheard() -> Iterator[None]:
+    """For gradwatch's own computations, which no listener and none of the user's modes or global hooks may see."""
+    with without_listeners(), hidden_from_observers():
+        _thread.device_modes = device_modes()
+        private.set_function_modes([])
+        yield
+
+
+def device_modes() -> list[Any]:
+    """What sets the user's default device, also inside `unheard`. User code that runs again needs it."""
+    on_stack = [mode for mode in private.function_modes() if private.is_device_mode(mode)]
+    default = private.default_device_mode()
+    return on_stack[-1:] or _thread.device_modes or ([default] if default else [])
+
+
+def has_users_modes() -> bool:
+    """Other than for the default device."""
+    return not all(isinstance(mode, Listener) or private.is_device_mode(mode) for mode in private.function_modes())
 
 
 def is_own_work() -> bool:
@@ -146,27 +166,61 @@ def _remove(listener: Listener) -> None:
     private.set_function_modes([mode for mode in private.function_modes() if mode is not listener])
 
 
-def _leave_after_handler(listener: Listener) -> None:
-    """torch puts a mode back as its handler returns, and only a profile function gets to run right after that.
+def _attach(listener: Listener, on_top: bool = False) -> None:
+    if _thread.region is None and (frame := _enclosing_compile_frame()):
+        _thread.region, _thread.outside_region = frame, []
+    if _thread.region is not None:
+        _thread.outside_region.append(listener)
+        return
+    _insert([listener], on_top)
+    default = private.default_device_mode()
+    if default and not _thread.is_replay and any(map(private.is_device_handler, _frames())):
+        _tidy_after_handler(default)
 
-    Under someone else's profiler, the mode stays on, idle, until a listener opens or closes on this thread.
+
+def _restore(stack: list[Any]) -> None:
+    """Puts an earlier stack back, with the listeners that have opened since, and without those that have closed."""
+    known = [*stack, *_thread.callers, *_thread.outside_region]
+    opened = [mode for mode in private.function_modes() if isinstance(mode, Listener) and mode not in known]
+    private.set_function_modes([mode for mode in stack if not _is_closed(mode)])
+    _forget_unheard_region()
+    for listener in opened:
+        if listener.is_open:
+            listener.eager_patches.close()
+            _attach(listener)
+
+
+def _forget_unheard_region() -> None:
+    """Without a listener, the patch that would notice the region's end is gone."""
+    if not any(each.is_open for each in _thread.outside_region):
+        _thread.region, _thread.outside_region = None, []
+
+
+def _is_closed(mode: object) -> bool:
+    return isinstance(mode, Listener) and not mode.is_open
+
+
+def _tidy_after_handler(mode: object) -> None:
+    """torch puts a mode back on top as its handler returns, and only a profile function gets to run right after that.
+
+    Under someone else's profiler, the stack stays as it is until a listener opens or closes on this thread.
     """
 
-    def leave(*_: object) -> None:
-        if listener.is_open:
+    def tidy(*_: object) -> None:
+        if mode in private.function_modes():
             sys.setprofile(None)
-        elif listener in private.function_modes():
-            sys.setprofile(None)
-            _remove(listener)
+            _insert([])
 
     if sys.getprofile() is None:
-        sys.setprofile(leave)
+        sys.setprofile(tidy)
 
 
 def _insert(listeners: Sequence[Listener], on_top: bool = False) -> None:
-    stack = [mode for mode in private.function_modes() if not isinstance(mode, Listener) or mode.is_open]
-    position = len(stack) if on_top else int(bool(stack) and private.is_default_device_mode(stack[0]))
-    stack[position:position] = opened = [each for each in listeners if each.is_open]
+    stack = [mode for mode in private.function_modes() if not _is_closed(mode)]
+    stack.sort(key=private.is_default_device_mode, reverse=True)
+    position = len(stack) if on_top else sum(map(private.is_default_device_mode, stack))
+    opened = [each for each in listeners if each.is_open]
+    stack[position:position] = [each for each in opened if each not in stack]
     private.set_function_modes(stack)
     for listener in opened:
         _install(_EAGER_PATCHES, listener.eager_patches)
@@ -188,10 +242,15 @@ def _listeners() -> list[Listener]:
 
 def _enclosing_compile_frame() -> FrameType | None:
     """The outermost one, for a listener that opens inside a compiled training step."""
-    found, frame = None, None if _thread.is_replay else sys._getframe()
+    found = [] if _thread.is_replay else list(filter(private.is_compile_frame, _frames()))
+    return found[-1] if found else None
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
     while frame:
-        found, frame = frame if private.is_compile_frame(frame) else found, frame.f_back
-    return found
+        yield frame
+        frame = frame.f_back
 
 
 @lru_cache(64)
@@ -206,14 +265,14 @@ def _unfolded(function: Any) -> Function | None:
     return copy
 
 
-def _on_context(original: Function, context: Any, *args: Any, **kwargs: Any) -> None:
+def _on_context(original: Function, context: Any, /, *args: Any, **kwargs: Any) -> None:
     """Wraps the Function's `forward` for the one call that follows."""
     custom = private.function_of(context)
     if (_thread.region is None or custom.__name__ == private.COMPILED_GRAPH) and _listeners():
         _thread.applying = context, torch.is_grad_enabled()
         thread = threading.get_ident()
 
-        def forward_once(forward: Function, *given: Any, **named: Any) -> Any:
+        def forward_once(forward: Function, /, *given: Any, **named: Any) -> Any:
             if threading.get_ident() != thread:
                 return forward(*given, **named)
             undo()
@@ -233,13 +292,13 @@ def _on_forward(custom: type, forward: Function, args: Any, kwargs: Any) -> Any:
     return proceed()
 
 
-def _on_kernel(original: Function, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+def _on_kernel(original: Function, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
     if _thread.region is not None:
         return original(kernel, *args, **kwargs)
     return _through_listeners(partial(original, kernel), kernel, args, kwargs)
 
 
-def _on_transform(original: Function, *args: Any, **kwargs: Any) -> Any:
+def _on_transform(original: Function, /, *args: Any, **kwargs: Any) -> Any:
     return _through_listeners(original, original, args, kwargs)
 
 
@@ -267,7 +326,7 @@ def _on_engine(proceed: Function, *args: Any, **kwargs: Any) -> Any:
         return proceed(*args, **kwargs)
     finally:
         _thread.callers = callers
-        private.set_function_modes([mode for mode in stack if getattr(mode, "is_open", True)])
+        _restore(stack)
 
 
 def _on_eval_frame(proceed: Function, callback: Any) -> Any:
@@ -311,7 +370,7 @@ def _hide_from_fast_paths() -> Callable[[], None]:
     return undo_both
 
 
-def _has_torch_function(original: Function, values: Any) -> Any:
+def _has_torch_function(original: Function, values: Any, /) -> Any:
     if torch.compiler.is_compiling() or not sys._getframe(2).f_globals["__name__"].startswith("torch.nn.modules"):
         return original(values)
     stack = private.function_modes()

@@ -8,6 +8,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gradwatch._torch import devices, private
 from gradwatch._torch.capture.edges import autograd_edges
+from gradwatch._torch.capture.intercept import device_modes
 from gradwatch._torch.capture.leaks import makes_constant
 from gradwatch._torch.capture.nodes import Nodes
 from gradwatch._torch.operators import Operator
@@ -23,7 +24,7 @@ class KernelCall:
 
     def __init__(self, nodes: Nodes, node: Node, function: Any, arguments: Any, custom: type | None) -> None:
         self._nodes, self.node = nodes, node
-        self.kernel = node.kernel = Kernel(custom, plain=custom is not None)
+        self.kernel = node.kernel = Kernel(custom, plain=custom is not None, device_modes=device_modes())
         self._takes_code = any(map(callable, arguments[0]))
         self._made_inside = WeakIdKeyDictionary()
         tensors = distinct(tensors_in(arguments))

@@ -19,7 +19,7 @@ from gradwatch._torch.capture.snapshots import Snapshots
 from gradwatch._torch.model import Model, Site, current_site
 from gradwatch._torch.operators import Operator
 from gradwatch._torch.recording import Edge, Kind, Node, Slot, View
-from gradwatch._torch.tensors import is_inexact, is_ordinary, map_tensors, tensors_in
+from gradwatch._torch.tensors import is_inexact, is_ordinary, is_shared_outside, map_tensors, tensors_in
 
 
 @dataclass
@@ -122,6 +122,7 @@ class Nodes:
             node.outputs = [self.snapshots.take(output, node.kernel is not None) for output in outputs]
         if node.inputs is not None or node.sample:
             self.edits.follow(node, tensors)
+            node.shares_memory = any(map(is_shared_outside, started.inputs))
         self._finish_sample(started, outputs)
         return True
 

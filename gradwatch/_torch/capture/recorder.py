@@ -20,9 +20,10 @@ from gradwatch._torch.capture import derivatives
 from gradwatch._torch.capture.autocast_cache import CastCache
 from gradwatch._torch.capture.backward import LivePass
 from gradwatch._torch.capture.dispatch import KernelObserver, observe_with
-from gradwatch._torch.capture.intercept import Function, Listener, unheard
+from gradwatch._torch.capture.intercept import Function, Listener, has_users_modes, unheard
 from gradwatch._torch.capture.kernels import TRANSFORM, KernelCall, add_fingerprints, kernel_node
 from gradwatch._torch.capture.nodes import Nodes, Started
+from gradwatch._torch.capture.observers import has_global_module_hooks
 from gradwatch._torch.capture.regions import COMPILE, RegionCall, alters_gradients
 from gradwatch._torch.capture.samples import Sampler
 from gradwatch._torch.capture.stretch import Stretch
@@ -201,7 +202,7 @@ class Recorder(Listener):
             if not (written[0].requires_grad or self._kernel):
                 nodes.edits.note_writes(written)
             self.casts.note_writes(written)
-        elif operator.communicates or (operator.exposes_memory and operator.name in ("data_ptr", "numpy", "array")):
+        elif operator.communicates or (operator.exposes_memory and operator.name not in ("item", "tolist")):
             nodes.snapshots.before_write(tensors)
         leaks = nodes.leaks.among(operator, tensors) if torch.is_grad_enabled() else ()
         if started is None:
@@ -325,7 +326,10 @@ class Recorder(Listener):
             self._kernel.kernel.plain = False
         elif not (self.paused or self._busy or private.is_tracing() or is_recomputed) and torch.is_grad_enabled():
             spent = self._stretch.seconds
-            self._region = self._guard(RegionCall, self.nodes, self._model, frame, self._for_eager_run, modes=True)
+            # The user's modes and global hooks are compiled into the graph, and must not see a second run.
+            recorder = None if has_users_modes() or has_global_module_hooks() else self._for_eager_run
+            with unheard():
+                self._region = self._guard(RegionCall, self.nodes, self._model, frame, recorder, modes=True)
             self._eager_seconds = self._stretch.seconds - spent
 
     def exit_region(self, frame: FrameType) -> None:
@@ -350,8 +354,7 @@ class Recorder(Listener):
     def on_backward(self, proceed: Function, roots: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
         retains, creates_graph, targets = args[:3]
         accumulates, outer = bool(kwargs.get("accumulate_grad")), self._pass
-        ordinary = all(map(is_ordinary, tensors_in([roots, gradients])))
-        is_own = not (self.paused or self._busy or self._kernel or private.is_tracing()) and ordinary
+        is_own = not (self.paused or self._busy or self._kernel or private.is_tracing())
         if is_own and creates_graph and not accumulates:
             result = self._unheard_by(outer, lambda: proceed(roots, gradients, *args, **kwargs))
             self.has_derivative = True
@@ -360,12 +363,16 @@ class Recorder(Listener):
         if outer is None:
             self._most_wasted = self.wasted
         arguments = self.nodes, self._model, self._guard, self._scope.judge, roots, gradients, targets, outer
+        is_own = is_own and bool(self._guard(all, map(is_ordinary, tensors_in([roots, gradients]))))
         live: LivePass | None = self._guard(LivePass, *arguments) if is_own else None
         if live is None:
             return self._unheard_by(outer, lambda: proceed(roots, gradients, *args, **kwargs))
         try:
             self._pass = live
             result = self._unheard_by(outer, lambda: proceed(roots, gradients, *args, **kwargs))
+        except BaseException:
+            live.abandon()
+            raise
         finally:
             self._pass = outer
             live.close()

@@ -36,21 +36,21 @@ LARGEST_COPY = 2**24  # numbers of a constant; a larger one is taken to be read 
 class RegionCall:
     """Made as the region is entered. Its graphs are recorded as kernels in any case."""
 
-    def __init__(self, nodes: Nodes, model: Model, frame: FrameType, recorder: Callable[..., "Recorder"]) -> None:
+    def __init__(
+        self, nodes: Nodes, model: Model, frame: FrameType, recorder: Callable[..., "Recorder"] | None
+    ) -> None:
+        """Without a `recorder`, there is no eager run."""
         self._nodes, function = nodes, frame.f_locals["fn"]
         self.node = nodes.new(Kind.REGION, Operator(COMPILE, hand_written=True))
         self.graphs: list[Node] = []
         self._compile = frame.f_locals["self"]
         self._eager: _EagerRun | None = None
-        # FSDP's hooks keep state of their own, and a lazy module would initialise itself.
         args, kwargs = frame.f_locals["args"], frame.f_locals["kwargs"]
         owner = getattr(function, "__self__", function)
         shapes = [(each.shape, each.requires_grad) for each in _tensors_in((args, kwargs))]
         self.node.arguments = (type(owner).__name__, getattr(function, "__qualname__", ""), str(shapes)), {}
         nodes.sample(self.node, [])
-        if (nodes.complete or self.node.sample) and all(
-            is_ordinary(p) and not nn.parameter.is_lazy(p) for p in model.parameters().values()
-        ):
+        if recorder and (nodes.complete or self.node.sample) and _can_run_eagerly(model):
             self._eager = attempt(lambda: _EagerRun(nodes, model, recorder, lambda: function(*args, **kwargs)))
         self._first = Node.next_order()
 
@@ -105,6 +105,9 @@ class _EagerRun:
         self._passes: list[Recording] = []
         self._nodes: Nodes | None = nodes
         self._stand_ins = WeakIdKeyDictionary()
+        # `swap_tensors` refuses a parameter or a buffer that has a weak reference.
+        self._buffers = {id(each) for module in model.modules() for each in module.buffers(recurse=False)}
+        self._lasting: dict[int, tuple[Tensor, Tensor]] = {}
         self.recorder = recorder(self._passes.append)
         self.sandbox = Sandbox(model, self._stand_in)
         self.sandbox.refuses_backward = True
@@ -115,17 +118,22 @@ class _EagerRun:
             raise NotCheckable("the eager run does not fit in memory.")
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, nn.Parameter) or id(tensor) in self._buffers:
+            if id(tensor) not in self._lasting:
+                self._lasting[id(tensor)] = tensor, self._new_stand_in(tensor)
+            return self._lasting[id(tensor)][1]
         if tensor not in self._stand_ins:
-            edge = self._nodes.autograd.of(tensor) if self._nodes else None
-            if edge is None:
-                self._stand_ins[tensor] = copy_of(tensor) if tensor.numel() <= LARGEST_COPY else tensor.detach()
-            else:
-                is_weight = isinstance(tensor, nn.Parameter)
-                leaf = nn.Parameter(tensor.detach()) if is_weight else copy_of(tensor).requires_grad_()
-                leaf = self.leaves.setdefault(edge, leaf)
-                self.recorder.nodes.autograd.name(leaf, edge[0].name if edge[0].kind is Kind.LEAF else None)
-                self._stand_ins[tensor] = leaf
+            self._stand_ins[tensor] = self._new_stand_in(tensor)
         return self._stand_ins[tensor]  # type: ignore[no-any-return]
+
+    def _new_stand_in(self, tensor: Tensor) -> Tensor:
+        edge = self._nodes.autograd.of(tensor) if self._nodes else None
+        if edge is None:
+            return copy_of(tensor) if tensor.numel() <= LARGEST_COPY else tensor.detach()
+        leaf = nn.Parameter(tensor.detach()) if isinstance(tensor, nn.Parameter) else copy_of(tensor).requires_grad_()
+        leaf = self.leaves.setdefault(edge, leaf)
+        self.recorder.nodes.autograd.name(leaf, edge[0].name if edge[0].kind is Kind.LEAF else None)
+        return leaf
 
     def backward(self, incoming: Gradients, hooks: Mapping[int, Callable[..., Any]]) -> Recording:
         """Leaves the eager gradients on the stand-ins. torch's own errors get through: one may be the finding."""
@@ -142,6 +150,11 @@ class _EagerRun:
             raise NotCheckable("its eager backward pass could not be recorded.")
         recording, self._passes[:] = self._passes[-1], []
         return recording
+
+
+def _can_run_eagerly(model: Model) -> bool:
+    # FSDP's hooks keep state of their own, and a lazy module would initialise itself.
+    return all(is_ordinary(each) and not nn.parameter.is_lazy(each) for each in model.parameters().values())
 
 
 def alters_gradients(calls: Collection[str] | None) -> bool:

@@ -74,13 +74,17 @@ class Sample:
         if index in self._comparable:
             self._outgoing.append((index, self._kept(0, gradient)))
 
+    def forget_gradients(self) -> None:
+        self._incoming = {}
+        self._outgoing = []
+
     def call(self, node: Node, wanted: list[int], is_comparable: bool) -> Call | None:
         """Once the copies have arrived. None if no gradient came."""
-        incoming, self._incoming = self._incoming, {}
+        incoming = self._incoming
         outgoing: Gradients = {}
         for index, gradient in self._outgoing:
             outgoing[index] = outgoing[index] + gradient if index in outgoing else gradient
-        self._outgoing = []
+        self.forget_gradients()
         if not (incoming and wanted):
             return None
         call = Call(node, self._inputs, self._outputs, incoming, outgoing, wanted, self._draws, node.body)
@@ -116,12 +120,15 @@ class Sampler:
         self._last_counts: Counter[Hashable] = Counter()
         self._variants: dict[Hashable, set[Hashable]] = {}
         self._first: dict[Hashable, Callable[[], object]] = {}
-        self._kernel_bytes = 0
+        self._kernel_bytes: weakref.WeakKeyDictionary[Node, int] = weakref.WeakKeyDictionary()
+        self._checked_kernel_bytes = 0
 
     def begin(self) -> None:
         self._turn += 1
         self._last_counts, self._counts = self._counts, Counter()
-        self._variants, self._first, self._kernel_bytes = {}, {}, 0
+        self._variants, self._first = {}, {}
+        self._kernel_bytes.clear()
+        self._checked_kernel_bytes = 0
 
     def wants(self, node: Node, inputs: Sequence[Tensor]) -> bool:
         if node.kind is Kind.OPERATOR and not has_formula(node):
@@ -134,14 +141,17 @@ class Sampler:
             self._first[variant] = weakref.ref(node)
             return True
         if node.kind is not Kind.OPERATOR:
-            self._kernel_bytes += max(sum(map(size_of, inputs)), EVERY_KERNEL_BYTES // 64)
-            if self._kernel_bytes < EVERY_KERNEL_BYTES:
+            size = max(sum(map(size_of, inputs)), EVERY_KERNEL_BYTES // 64)
+            if self._checked_kernel_bytes + sum(self._kernel_bytes.values()) + size < EVERY_KERNEL_BYTES:
+                self._kernel_bytes[node] = size
                 return True
         return self.every_call or position == self._turn % max(self._last_counts[variant], 1)
 
     def end_pass(self) -> None:
         """The samples so far have been checked, and stand for the later micro-batches too."""
         self._first = {key: object for key, first in self._first.items() if first()}
+        self._checked_kernel_bytes += sum(self._kernel_bytes.values())
+        self._kernel_bytes.clear()
 
     def _variant(self, node: Node, inputs: Sequence[Tensor]) -> Hashable:
         options = map_leaves(lambda each: each if isinstance(each, int | str | None) else type(each), node.arguments)

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from gradwatch._torch import devices, private
-from gradwatch._torch.tensors import address, copy_of, size_of
+from gradwatch._torch.tensors import address, copy_of, is_shared_outside, size_of
 
 SHARE_OF_MEMORY = 0.25  # of what would be free without gradwatch; the step's own peak is still to come
-COPIED_AT_ONCE = 2**16  # numbers; a small constant may be a NumPy array or a running statistic, written unseen
+NEARLY_FULL = 0.9  # beyond this share of the budget, it would be counted again at every operator
+COPIED_AT_ONCE = 2**16  # numbers; a small constant may be a running statistic, written unseen
 
 
 class Snapshot:
@@ -59,7 +60,7 @@ class Snapshots:
             self._spend(size_of(tensor))
             self._trained[id(tensor)] = tensor
             self._unchecked[tensor.device] += size_of(tensor)
-        copy |= self.copies_all and not is_weight
+        copy |= not is_weight and (self.copies_all or is_shared_outside(tensor))
         if copy or not snapshot.address or (not tensor.requires_grad and tensor.numel() <= COPIED_AT_ONCE):
             self.charge(snapshot, snapshot.tensor)
             if not self.is_over:
@@ -99,8 +100,10 @@ class Snapshots:
 
     def _spend(self, size: int) -> None:
         self._spent += size
-        if self._spent > self._room:
-            self.is_over = True
+        if self._spent > self._room:  # some of it may have gone on forward passes that were dropped
+            self._held = [entry for entry in self._held if entry[0]() is not None]
+            self._spent = size + sum(entry[2] for entry in self._held) + sum(map(size_of, self._trained.values()))
+            self.is_over |= self._spent > NEARLY_FULL * self._room
 
     def _gradients_to_come(self, device: torch.device) -> int:
         """In bytes. One that is added to an existing `.grad` is freed again before the next is made."""

@@ -97,7 +97,7 @@ def _cause(recording: Recording, call: Call, judged: KernelVerdicts) -> Cause:
     inputs = ", ".join(input_name(node, int(fault.parameter)) for fault in judged.faults[:4])
     place = f", in {judged.faults[0].detail}" if judged.faults[0].detail else ""
     details = [f"{judged.detail or NOT_THE_DERIVATIVE}, for {inputs}{place}", *definition_lines(node)]
-    writer = None if judged.deliberate else bundle.of_kernel(call, judged.right or {})
+    writer = None if judged.deliberate else bundle.of_kernel(call, judged.right or {}, recording.model)
     return cause_at(node, details, writer, judged.deliberate)
 
 

@@ -70,7 +70,8 @@ def explain(recording: Recording, names: list[str]) -> Finding:
             )
         persistent = not is_finite([*rerun[1].values(), *_present(rerun[0])]) if rerun else None
         place = definition_lines(at.node) if at is spoiler else []
-        cause = cause_at(at.node, [origin, *place], bundle.of_kernel(at, {}) if at is spoiler else None)
+        writer = bundle.of_kernel(at, {}, recording.model) if at is spoiler else None
+        cause = cause_at(at.node, [origin, *place], writer)
     elif at.node.kind is Kind.DERIVATIVE:
         higher = derivatives.first_wrong(at, derivatives.is_nonfinite)
         cause = (

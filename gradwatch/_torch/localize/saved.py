@@ -26,6 +26,12 @@ def why_a_repeat_differs(call: Call, recording: Recording) -> Cause | None:
         return cause_at(writer.node, details + definition_lines(writer.node))
     if node.edited:
         return cause_at(node, ["a tensor that it saved was changed through .data before backward"], deliberate=True)
+    if node.shares_memory:
+        detail = (
+            "an input that it saved shares its memory with a NumPy array or another buffer. If that is refilled "
+            "before backward, give torch a copy."
+        )
+        return cause_at(node, [detail])
     return None
 
 

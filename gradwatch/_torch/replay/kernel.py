@@ -67,6 +67,7 @@ class KernelProgram:
         closure = dict(zip(map(id, kernel.closure[::-1]), leaves[::-1], strict=False)) if kernel else {}
         sandbox.stand_in = (lambda tensor: closure.get(id(tensor), tensor)) if closure else None
         sandbox.fill, sandbox.random_states, sandbox.drew = fill, node.random_states, False
+        sandbox.device_modes = kernel.device_modes if kernel else []
         sandbox.refuses_pointers = backward_dtype is not None
         with sandbox.running(), foreign(f"running {node.operator.name} again"):
             if kernel and kernel.draws:

@@ -24,7 +24,7 @@ from gradwatch._core.replaying import replaying
 from gradwatch._torch import devices, operators, private
 from gradwatch._torch.capture.draws import draws
 from gradwatch._torch.capture.edges import autograd_edges, walk
-from gradwatch._torch.capture.intercept import Function, Listener, unheard
+from gradwatch._torch.capture.intercept import Function, Listener, device_modes, unheard, without_listeners
 from gradwatch._torch.model import Model
 from gradwatch._torch.operators import Operator
 from gradwatch._torch.tensors import address, is_inexact, is_ordinary, map_tensors, tensors_in
@@ -59,6 +59,8 @@ class Sandbox(Listener):
         self.follows = True
         """Whether to look for NumPy's and Python's generators, which slows Python code down."""
         self.may_step: object = None
+        self.device_modes: list[Any] = []
+        """In place of the user's present default device."""
         self._model, self._is_replay = model, is_replay
         self._made_inside = WeakIdKeyDictionary()
         self._key = object()
@@ -82,7 +84,7 @@ class Sandbox(Listener):
             if threading.get_ident() == thread and optimizer is not self.may_step:
                 raise NotCheckable("it steps an optimizer.")
 
-        def forward_alone(original: Function, ddp: Any, *args: Any, **kwargs: Any) -> Any:
+        def forward_alone(original: Function, ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
             return ddp.module(*args, **kwargs) if threading.get_ident() == thread else original(ddp, *args, **kwargs)
 
         with signals.deferred(), ExitStack() as stack:
@@ -96,16 +98,14 @@ class Sandbox(Listener):
     def running(self, recorder: Listener | None = None) -> Iterator[None]:
         self._streams, self._undo, self._started, self._logged = RandomStreams(), ExitStack(), set(), set()
         with ExitStack() as stack:
-            stack.enter_context(unheard())
+            stack.enter_context(unheard() if self._is_replay else without_listeners())
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))  # it acts as soon as it is made
             stack.enter_context(torch.enable_grad())
             if self._is_replay:
                 stack.enter_context(replaying())
                 stack.enter_context(devices.Autocast.current().entered())
-                stack.enter_context(private.other_dispatch_modes_off())
-            if private.saved_tensor_hook():  # a checkpoint around this would count what is saved
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
+                private.set_function_modes(self.device_modes or device_modes())
             stack.enter_context(self._undo)
             stack.enter_context(self._streams.following()) if self.follows else stack.callback(self._streams.rewind)
             stack.callback(self._note_draws)
