@@ -59,6 +59,7 @@ class Process:
         self._spare_log_dirs: list[str] = []
         self._said: set[str] = set()
         self._awaits_exit = False
+        self._is_exiting = False
         self._is_full = False
         self.is_first_rank = True
 
@@ -202,6 +203,7 @@ class Process:
         self._exit = error
 
     def _on_exit(self) -> None:
+        self._is_exiting = True
         self.finish_all(getattr(sys, "last_value", None) or self._exit)
         self._post_progress(has_exited=True)
 
@@ -224,7 +226,8 @@ class Process:
             proceed(status)
 
     def _on_terminate(self, number: int, _: object) -> None:
-        signal.signal(number, signal.SIG_IGN)
+        if self._is_exiting:
+            return
         try:
             self._on_exit()
         finally:
