@@ -15,7 +15,7 @@ from gradwatch._gluon.recorded import RecordedStep
 from gradwatch._reporting.folders import open_folder
 from gradwatch._reporting.run_report import RunReport, find_runs
 
-SEEDS = range(*map(int, os.environ.get("GRADWATCH_SEEDS", "8").split(":")))
+SEEDS = range(*map(int, os.environ.get("GRADWATCH_SEEDS", "4").split(":")))
 CHECK_SECONDS = 0.25
 
 

@@ -269,7 +269,7 @@ def _made_up(case: Case) -> tuple[list[str], Data]:
     real = case.data
     for seed, in_runs in enumerate([False, True]):
         inventor = made_up.Inventor(seed, in_runs)
-        data = {key: real[key] for key in ("trainable", "step", "tolerance") if key in real}
+        data: Data = {key: real[key] for key in ("trainable", "step", "tolerance") if key in real}
         data["inputs"] = [inventor.like(each, index in real["trainable"]) for index, each in enumerate(real["inputs"])]
         data["incoming"] = {index: inventor.like(each) for index, each in real["incoming"].items()}
         with suppress(NotCheckable):

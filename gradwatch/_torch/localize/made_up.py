@@ -106,7 +106,7 @@ class Inventor:
     def _at_scale(self, real: np.ndarray, count: int) -> np.ndarray:
         """Normal, and folded back at those fences that no real value crosses."""
         spread = _power_of_two(max(1.4 * real.std(), abs(real.mean()) / 8))
-        values = spread * (round(real.mean() / spread) + self._random.standard_normal(count))
+        values: np.ndarray = spread * (round(real.mean() / spread) + self._random.standard_normal(count))
         low = max((fence for fence in _FENCES if fence <= real.min()), default=-math.inf)
         high = min((fence for fence in _FENCES if fence >= real.max()), default=math.inf)
         if low == high:

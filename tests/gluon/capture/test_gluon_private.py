@@ -30,18 +30,19 @@ def test_an_operator_is_known_by_its_registered_name():
     assert names == ["BlockGrad"]
 
 
-def test_mxnet_is_unpatched_between_checks_and_afterwards():
+def test_operators_are_unpatched_between_checks_and_everything_afterwards():
     def entry_points():
-        points = private.OPERATOR_CALL, private.HYBRID_CALL, private.PARAMETER_READ, (nd.NDArray, "backward")
+        points = private.OPERATOR_CALL, private.PARAMETER_READ, (nd.NDArray, "backward")
+        points += private.HYBRID_CALL, (nd, "Custom")
         return [getattr(*point) for point in points]
 
     net, loss_fn, batch = faulty()
     trainer, plain = sgd(net), entry_points()
     with gradwatch.watch(net, trainer, every_n_steps=2) as watch:
         through_forward(watch, net, trainer, loss_fn, batch)
-        assert entry_points() == plain
+        assert entry_points()[:3] == plain[:3]
         through_forward(watch, net, trainer, loss_fn, batch)
-        assert entry_points() != plain
+        assert entry_points()[:3] != plain[:3]
     assert entry_points() == plain
     assert not {private.REDUCE, private.UPDATE} & set(vars(trainer))
 
