@@ -47,9 +47,16 @@ def of_kernel(call: AtenCall, home: torch.device, device: torch.device) -> bundl
         "expected": _exact(call, device),
         "tolerance": FLOOR_16_BIT if is_narrow else FLOOR,
     }
-    draws = rule_for(kernel).reads_outputs or call.arguments.get("dropout_p")
-    refusal = "it draws other numbers each time" if draws else None
-    return bundle.writer(call.name, bundle.Case("aten", body, data, Stage(expected=expected), refusal))
+    return bundle.writer(call.name, bundle.Case("aten", body, data, Stage(expected=expected), _refusal(call)))
+
+
+def _refusal(call: AtenCall) -> str | None:
+    rule = rule_for(call.kernel)
+    if rule.reads_outputs or call.arguments.get("dropout_p"):
+        return "it draws other numbers each time"
+    if call.name.endswith("_backward") and not rule.has_twin:  # a right kernel would then differ from the formula too
+        return "made-up values would not fit what its forward pass saved"
+    return None
 
 
 def _exact(call: AtenCall, device: torch.device) -> dict[str, Tensor]:

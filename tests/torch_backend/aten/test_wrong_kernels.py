@@ -107,7 +107,16 @@ def test_a_kernels_bundle_passes_where_the_kernel_is_right(tmp_path):
         repeated(*job(nn.GELU, torch.bfloat16), 1, log_dir=tmp_path)
     (script,) = tmp_path.rglob("repro.py")
     assert "gelu_backward" in script.read_text()
-    assert subprocess.run([sys.executable, script], check=False).returncode == 0
+    assert subprocess.run([sys.executable, script], capture_output=True, text=True).stdout.endswith(": ok\n")
+
+
+def test_a_kernel_whose_inputs_must_fit_each_other_gets_no_made_up_bundle(tmp_path):
+    def attend(model, batch):
+        return torch.nn.functional.scaled_dot_product_attention(*[model(batch)] * 3).square().sum()
+
+    with wrong("_scaled_dot_product_flash_attention_for_cpu_backward", torch.neg, torch.float32):
+        report = gradwatch.check(nn.Linear(8, 16), attend, torch.randn(2, 2, 8, 8), log_dir=tmp_path)
+    assert 'repro_bundles="data"' in report.alerts[0].message
 
 
 def test_a_reversed_embedding_gradient_is_found_beside_a_padding_row():
