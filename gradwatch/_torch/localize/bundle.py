@@ -75,7 +75,7 @@ def of_call(call: Call, against: str, order: int = 0) -> Writer:
     return writer(node.operator.name, Case(against, body, data, Stage(reference=reference), refusal))
 
 
-def of_kernel(call: Call, expected: Mapping[int, Tensor], model: Model | None = None) -> Writer:
+def of_kernel(call: Call, expected: Mapping[int, Tensor], model: Model) -> Writer:
     """It imports the kernel and tests it again. One that cannot be imported shows what it gave in the job."""
     node = call.node
     names = _names(call)
@@ -90,7 +90,7 @@ def of_kernel(call: Call, expected: Mapping[int, Tensor], model: Model | None = 
         "expected": {str(index): each for index, each in expected.items()},
         "step": 2.0**-3 if node.unit > FLOAT32_UNIT else 2.0**-8,
     }
-    case = Case("kernel", importing, data, Stage(model or Model(), node), _kernel_refusal(call))
+    case = Case("kernel", importing, data, Stage(model, node), _kernel_refusal(call))
     if attempt(lambda: importing(_undisguised)) is None:
         stage = replace(case.stage, compute=partial(_call_kernel, node))
         case = replace(case, against="recorded", body=lambda _: ["raise NotImplementedError"], stage=stage)
