@@ -37,6 +37,8 @@ TRANSFORMS = (
     "torch._functorch.eager_transforms:grad_and_value_impl",
     "torch._functorch.eager_transforms:_jvp_with_argnums",
 )
+DEVICE_EXIT = "torch.utils._device.DeviceContext:__exit__"
+"""As a default device is unset. It puts the mode of an enclosing `with torch.device(...)` back, at the bottom."""
 SCRIPT_CALLS = ("torch._C.ScriptFunction:__call__", "torch._C.ScriptMethod:__call__")
 
 # The tables of the hooks that every module, or every optimizer, calls.
@@ -61,6 +63,7 @@ FEATURES = {
             "torch._C._autograd:_push_saved_tensors_default_hooks",
             "torch._C._autograd:_pop_saved_tensors_default_hooks",
         ),
+        "torch.autograd.forward_ad:_current_level",
         *MODULE_HOOKS,
         *OPTIMIZER_HOOKS,
     ),
@@ -169,8 +172,9 @@ is_jit_tracing = torch._C._is_tracing
 
 
 def is_tracing() -> bool:
-    """Inside `torch.export`, `torch.jit.trace` or a `torch.func` transform, where tensors only stand for values."""
-    return torch.compiler.is_compiling() or is_jit_tracing() or torch._C._are_functorch_transforms_active()
+    """Inside `torch.export`, `torch.jit.trace`, a transform or forward mode, where a tensor is not just its value."""
+    is_transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    return is_transformed or torch.compiler.is_compiling() or is_jit_tracing()
 
 
 def saved_tensor_hook() -> str | None:

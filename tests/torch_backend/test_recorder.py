@@ -51,6 +51,15 @@ def test_it_never_gives_up_on_a_forward_pass_that_waits_for_its_backward(checkpo
     assert not recorder.gave_up and not reasons(passes[-1]) and recorder.wasted < recorder.seconds / 2
 
 
+def test_it_gives_up_on_a_rollout_in_compiled_code():
+    model, x = nn.Linear(3, 3), torch.ones(3)
+    compiled = torch.compile(lambda x: model(x), backend="eager")
+    with recording(model, 0.01) as (recorder, _), torch.no_grad():
+        for _ in range(100):
+            compiled(x)
+        assert recorder.gave_up and private.function_modes() == []
+
+
 def test_each_stretch_has_the_whole_patience():
     model, x = nn.Linear(3, 3), torch.ones(3)
     with recording(model, 0.5) as (recorder, passes):
@@ -70,6 +79,14 @@ def test_a_forward_pass_from_before_the_recording_is_told_from_a_whole_one():
         model(torch.ones(3)).sum().backward()
     assert [each.began_earlier for each in passes] == [True, False]
     assert "before the check began" in reasons(passes[0])[0]
+
+
+def test_a_checkpoint_from_before_the_recording_began_earlier_too():
+    model = nn.Linear(3, 3)
+    early = checkpoint(model, torch.ones(3, requires_grad=True), use_reentrant=True).sum()
+    with recording(model) as (_, passes):
+        early.backward()
+    assert passes[0].parameters and passes[0].began_earlier
 
 
 def test_an_input_from_before_the_recording_is_no_earlier_forward_pass():

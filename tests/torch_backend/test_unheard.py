@@ -209,6 +209,16 @@ def test_a_mode_may_open_and_close_anywhere(mode, enters, leaves):
     assert private.function_modes() == private.dispatch_modes() == []
 
 
+def test_a_default_device_inside_a_device_block_leaves_nothing_behind():
+    listener = Listener()
+    listener.open()
+    with torch.device("meta"), default_device():
+        pass
+    stack = private.function_modes()
+    listener.close()
+    assert stack == [listener]
+
+
 def test_a_listener_that_opens_or_closes_in_own_work_stays_so():
     first, second = Listener(), Listener()
     first.open()

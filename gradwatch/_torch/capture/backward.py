@@ -64,7 +64,8 @@ class LivePass:
         leaves = [node for node in leaves if not targets or (node, 0) in chosen]
         self.recording = Recording(model, reached, {}, leaves, nodes.complete, nodes.site())
         self.recording.losses = [fingerprint(root) for root in roots if isinstance(root, Tensor)]
-        self.recording.began_earlier = nodes.autograd.began_earlier(self.recording)
+        around = outer.recording if outer and not outer.inside else None
+        self.recording.began_earlier = nodes.autograd.began_earlier(self.recording, around)
         for node in reached:
             if node.region and any(graph in self.recording.upstream for graph in node.region.graphs):
                 node.kind, node.name = Kind.UNRECORDED, _SIDE_OUTPUT

@@ -19,8 +19,9 @@ AutogradEdge = tuple[AutogradNode, int]
 
 _UNSEEN = (
     "their gradient passes through code that gradwatch cannot record: another thread (as under DataParallel), a "
-    "C++ extension with its own autograd, torch.func.vjp, a vectorized jacobian, or a tensor subclass such as DTensor. "
-    "Wrapped in an autograd.Function or a torch.library operator, such code is checked."
+    "C++ extension with its own autograd, a tensor subclass such as DTensor, or a derivative by torch.func.vjp, "
+    "forward mode, a vectorized jacobian or backward(create_graph=True). Wrapped in an autograd.Function or a "
+    "torch.library operator, such code is checked."
 )
 _EARLIER = "their gradient passes through a tensor that was computed before the check began."
 
@@ -55,10 +56,13 @@ class AutogradEdges:
     def note_update(self, parameters: Iterable[Tensor]) -> None:
         self._updated.update(map(self.leaf, parameters))
 
-    def began_earlier(self, recording: Recording) -> bool:
-        """Not once the parameter has been updated: a tensor that outlasts that will be there at every step."""
-        earlier = (node for node in recording.nodes if node.kind is Kind.UNRECORDED and node.name == _EARLIER)
-        return any(recording.parameters[name] not in self._updated for name in recording.behind(earlier))
+    def began_earlier(self, recording: Recording, outer: Recording | None) -> bool:
+        """Not once the parameter has been updated: a tensor that outlasts that will be there at every step.
+
+        `outer` is the pass in whose unrecorded part this one runs, as that of a reentrant checkpoint does.
+        """
+        names = recording.parameters if outer and _earlier_in(outer) else recording.behind(_earlier_in(recording))
+        return any(recording.parameters[name] not in self._updated for name in names)
 
     def name(self, leaf: Tensor, name: str | None) -> None:
         self._names[id(leaf)] = leaf, name  # holding it keeps the id its own
@@ -191,6 +195,10 @@ class BodyEdges:
         if is_inexact(tensor):
             self._marks[tensor] = edge, private.version(tensor)
         return is_inexact(tensor)
+
+
+def _earlier_in(recording: Recording) -> list[Node]:
+    return [node for node in recording.nodes if node.kind is Kind.UNRECORDED and node.name == _EARLIER]
 
 
 def walk(starts: Iterable[AutogradNode | None]) -> Iterator[AutogradNode]:

@@ -356,6 +356,14 @@ def _on_eval_frame(proceed: Function, callback: Any) -> Any:
     return proceed(callback)
 
 
+def _on_device_exit(original: Function, /, *args: Any) -> None:
+    """The block whose mode comes back will pop the top of the stack, which must not be a listener."""
+    original(*args)
+    stack = private.function_modes()
+    stack.sort(key=lambda mode: (not private.is_default_device_mode(mode), not isinstance(mode, Listener)))
+    private.set_function_modes(stack)
+
+
 def _hide_from_fast_paths() -> Callable[[], None]:
     """torch's transformer layers leave their fused inference path under any mode, and would then round otherwise."""
     undo = patch(torch.overrides, "has_torch_function", _has_torch_function)
@@ -388,6 +396,7 @@ _PATCHES: list[tuple[str, Function]] = [
 ]
 # Lifted inside compiled code: Dynamo would guard on them, and compile again once they are gone.
 _EAGER_PATCHES: list[tuple[str, Function]] = [
+    (private.DEVICE_EXIT, _on_device_exit),
     *((symbol, _on_kernel) for symbol in private.SCRIPT_CALLS),
     *((symbol, _on_transform) for symbol in private.TRANSFORMS),
 ]

@@ -32,7 +32,9 @@ from gradwatch._torch.operators import Operator
 from gradwatch._torch.recording import Kind, Leak, Node, Recording
 from gradwatch._torch.tensors import distinct, is_ordinary, tensors_in
 
-SECONDS_TO_HEAR = 4e-6  # one operator's way through the mode, which is too short to time
+# What cannot be timed from inside: an operator's way through the mode, and lifting the patches for compiled code.
+SECONDS_TO_HEAR = 5e-6
+SECONDS_FOR_REGION = 3e-4
 
 
 @dataclass
@@ -73,7 +75,7 @@ class Recorder(Listener):
         self._model, self._on_pass, self._report, self._scope = model, on_pass, report, scope
         self._kernel: KernelCall | None = None
         self._region: RegionCall | None = None
-        self._eager_seconds = 0.0
+        self._region_seconds = 0.0
         self._pass: LivePass | None = None
         self._outside_region: list[Any] = []
         self._busy = False
@@ -320,17 +322,18 @@ class Recorder(Listener):
     def enter_region(self, frame: FrameType) -> None:
         self._outside_region = observe_with(None)
         self.nodes.snapshots.copies_all = True
+        spent = self._stretch.seconds
+        self._charge(SECONDS_FOR_REGION)
         # Non-reentrant checkpointing runs a block again only for its saved tensors.
         is_recomputed = private.in_backward() and private.saved_tensor_hook()
         if self._kernel:
             self._kernel.kernel.plain = False
         elif not (self.paused or self._busy or private.is_tracing() or is_recomputed) and torch.is_grad_enabled():
-            spent = self._stretch.seconds
             # The user's modes and global hooks are compiled into the graph, and must not see a second run.
             recorder = None if has_users_modes() or has_global_module_hooks() else self._for_eager_run
             with unheard():
                 self._region = self._guard(RegionCall, self.nodes, self._model, frame, recorder, modes=True)
-            self._eager_seconds = self._stretch.seconds - spent
+        self._region_seconds = self._stretch.seconds - spent
 
     def exit_region(self, frame: FrameType) -> None:
         region, self._region = self._region, None
@@ -338,7 +341,7 @@ class Recorder(Listener):
             private.set_dispatch_modes(self._outside_region)
         if region:  # torch 2.11 keeps no result in its frame, so there the graphs are tested as kernels
             self._guard(region.finish, frame.f_locals.get("result"))
-            self._stretch.attribute(next(iter(region.graphs), region.node), self._eager_seconds)
+            self._stretch.attribute(next(iter(region.graphs), region.node), self._region_seconds)
         if not (self._kernel or self._pass):
             self._give_up_if_hopeless()
 

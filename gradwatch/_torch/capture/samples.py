@@ -32,6 +32,7 @@ class Sample:
 
     def __init__(self, node: Node, inputs: Sequence[Tensor], dims: Dims | None) -> None:
         self._dims = dims
+        self.was_used = False
         self._addresses = [address(each) for each in inputs]
         self._sizes = {each.shape[dim] for i, each in enumerate(inputs) for dim in (dims(i, each) if dims else ())}
         self._inputs = [self._kept(index, each) for index, each in enumerate(inputs)]
@@ -87,6 +88,7 @@ class Sample:
         self.forget_gradients()
         if not (incoming and wanted):
             return None
+        self.was_used = True
         call = Call(node, self._inputs, self._outputs, incoming, outgoing, wanted, self._draws, node.body)
         call.addresses, call.whole = tuple(self._addresses), self.is_whole
         call.compared = [index for index in wanted if is_comparable and index in self._comparable]
@@ -119,37 +121,58 @@ class Sampler:
         self._counts: Counter[Hashable] = Counter()
         self._last_counts: Counter[Hashable] = Counter()
         self._variants: dict[Hashable, set[Hashable]] = {}
-        self._first: dict[Hashable, Callable[[], object]] = {}
+        self._first: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
+        """By variant. A forward pass that is dropped without a backward pass takes its samples with it."""
+        self._latest: weakref.WeakValueDictionary[Hashable, Node] = weakref.WeakValueDictionary()
+        """The same call in the latest forward pass, since the first may be kept and never see a backward pass."""
+        self._origins: weakref.WeakKeyDictionary[Node, int] = weakref.WeakKeyDictionary()
+        """The order of the earliest operator behind each node, which tells forward passes apart."""
+        self._checked: set[Hashable] = set()
         self._kernel_bytes: weakref.WeakKeyDictionary[Node, int] = weakref.WeakKeyDictionary()
         self._checked_kernel_bytes = 0
 
     def begin(self) -> None:
         self._turn += 1
         self._last_counts, self._counts = self._counts, Counter()
-        self._variants, self._first = {}, {}
-        self._kernel_bytes.clear()
+        for table in (self._variants, self._first, self._latest, self._checked, self._kernel_bytes):
+            table.clear()
         self._checked_kernel_bytes = 0
 
     def wants(self, node: Node, inputs: Sequence[Tensor]) -> bool:
+        origins = (self._origins.get(source[0], node.order) for source in node.sources if source)
+        self._origins[node] = min(origins, default=node.order)
         if node.kind is Kind.OPERATOR and not has_formula(node):
             return False
         variant = self._variant(node, inputs)
         position = self._counts[variant]
         self._counts[variant] += 1
-        # A forward pass that is dropped without a backward pass takes its samples with it.
-        if variant not in self._first or self._first[variant]() is None:
-            self._first[variant] = weakref.ref(node)
+        if variant not in self._checked and variant not in self._first:
+            self._first[variant] = node
             return True
         if node.kind is not Kind.OPERATOR:
             size = max(sum(map(size_of, inputs)), EVERY_KERNEL_BYTES // 64)
             if self._checked_kernel_bytes + sum(self._kernel_bytes.values()) + size < EVERY_KERNEL_BYTES:
                 self._kernel_bytes[node] = size
                 return True
-        return self.every_call or position == self._turn % max(self._last_counts[variant], 1)
+        if self.every_call or position == self._turn % max(self._last_counts[variant], 1):
+            return True
+        return variant not in self._checked and self._becomes_latest(node, variant)
+
+    def _becomes_latest(self, node: Node, variant: Hashable) -> bool:
+        first = self._first[variant]
+        previous = self._latest.get(variant, first)
+        if node.kind is Kind.REGION or node.site != first.site or self._origins[node] == self._origins[previous]:
+            return False
+        if previous is not first:
+            previous.sample = None
+        self._latest[variant] = node
+        return True
 
     def end_pass(self) -> None:
-        """The samples so far have been checked, and stand for the later micro-batches too."""
-        self._first = {key: object for key, first in self._first.items() if first()}
+        """The samples that have been checked stand for the later micro-batches too."""
+        for variant, node in (*self._first.items(), *self._latest.items()):
+            if node.sample is None or node.sample.was_used:
+                self._checked.add(variant)
         self._checked_kernel_bytes += sum(self._kernel_bytes.values())
         self._kernel_bytes.clear()
 

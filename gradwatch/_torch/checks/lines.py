@@ -7,7 +7,9 @@ from gradwatch._numerics.verdict import Compared, Passed
 from gradwatch._torch.localize.reach import Bearing, unchecked_behind
 from gradwatch._torch.recording import Node, Recording
 
-_NOT_KEPT = "no call of it could be kept in the host's free memory. Free some, or use a smaller batch."
+_NOT_KEPT = (
+    "no call of it was kept: the host's memory is short, or those kept were of forward passes without a backward pass."
+)
 
 
 class Lines:
