@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -111,15 +112,24 @@ class Unoptimized:
     """Finds parameters that get gradients and do not change. Something other than an optimizer may be training them."""
 
     def __init__(self) -> None:
-        self._seen: dict[str, tuple[int, Tensor]] = {}
+        self._seen: dict[str, _Unheld] = {}
 
     def observe(self, model: Model, held: set[int], steps: int) -> list[Notice]:
-        earlier, self._seen, stuck = self._seen, {}, []
+        earlier, self._seen = self._seen, {}
+        stuck = []
         for name, parameter in model.parameters().items():
-            if id(parameter) not in held and parameter.grad is not None and bool(fingerprint(parameter.grad).any()):
-                since, before = earlier.get(name, (steps, None))
-                now = fingerprint(parameter)
-                since = since if before is not None and not relative_distance(now, before) else steps
-                self._seen[name] = since, now
-                stuck += [name] if steps - since >= UNCHANGED_STEPS else []
-        return [wiring.not_optimized(stuck, steps - self._seen[stuck[0]][0])] if stuck else []
+            if id(parameter) in held or parameter.grad is None or not fingerprint(parameter.grad).any():
+                continue
+            now = _Unheld(steps, fingerprint(parameter), fingerprint(parameter.grad))
+            first = earlier.get(name, now)
+            self._seen[name] = first = now if relative_distance(now.weight, first.weight) else first
+            # A model whose training is over keeps its last gradient.
+            if steps - first.step >= UNCHANGED_STEPS and relative_distance(now.gradient, first.gradient):
+                stuck.append(name)
+        return [wiring.not_optimized(stuck, steps - self._seen[stuck[0]].step)] if stuck else []
+
+
+class _Unheld(NamedTuple):
+    step: int
+    weight: Tensor
+    gradient: Tensor
