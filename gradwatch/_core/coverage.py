@@ -85,14 +85,10 @@ class RunCoverage:
     def __init__(self, options: Options) -> None:
         self.why_unchecked = _BETWEEN_CHECKS
         self._options = options
-        self._declared: list[str] = []
         self._trained: dict[str, str | None] = {}
         """With the reason to give until a check reaches it, if one is known."""
         self._covered: dict[Hashable, set[str]] = {}
         self._gaps: dict[Hashable, dict[str, str]] = {}
-
-    def declare(self, selected: Iterable[str]) -> None:
-        self._declared += selected
 
     def note_trained(self, names: Iterable[str]) -> None:
         for name in names:
@@ -123,13 +119,12 @@ class RunCoverage:
     def so_far(self) -> Coverage:
         gaps = {name: reason for of_graph in self._gaps.values() for name, reason in of_graph.items()}
         compared = set[str]().union(*self._covered.values())
-        selected = set(self._options.select([*self._declared, *self._trained]) if self._declared else self._trained)
         covered = []
         missing: dict[str, list[str]] = {}
         for name, known_reason in self._trained.items():
             if name in compared and name not in gaps:
                 covered.append(name)
-            elif name not in selected:
+            elif not self._options.selects(name):
                 missing.setdefault(NOT_SELECTED, []).append(name)
             else:
                 missing.setdefault(gaps.get(name) or known_reason or self.why_unchecked, []).append(name)

@@ -100,7 +100,6 @@ class Monitor:
 
     def declare(self, parameters: Sequence[str]) -> None:
         """Gives the heat map its rows in the model's order, with those that no check has reached yet."""
-        self.coverage.declare(parameters)
         if self.output:
             self.output.declare(parameters)
 

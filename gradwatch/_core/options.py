@@ -132,6 +132,13 @@ class Options:
         chosen = set().union(*matches.values())
         return [name for name in names if name in chosen]
 
+    def selects(self, name: str) -> bool:
+        if self.params is None:
+            return True
+        if callable(self.params):
+            return bool(self.params(name))
+        return any(_matches(name, glob) for glob in _as_list(self.params))
+
     def ignores(self, *names: str | None) -> bool:
         return any(_matches(name, glob) for name in names if name for glob in _as_list(self.ignore))
 

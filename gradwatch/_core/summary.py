@@ -72,7 +72,7 @@ class Summary:
             reasons.append("some findings could not be written")
         if not self.finished:
             reasons.append("the run has not closed")
-        if not (self.checked_steps and self.coverage):
+        if not self.checked_steps:
             return [*reasons, "no gradient was compared"]
         if self.coverage < LEAST_COVERAGE:
             reasons.append(f"coverage is only {self.coverage_text}")

@@ -105,7 +105,7 @@ class Wiring:
 
 
 def _module_of(name: str) -> str:
-    return name.rpartition(".")[0]
+    return name.rpartition("." if "." in name else "_")[0]  # Gluon's names are like dense0_bias
 
 
 def not_optimized(names: Sequence[str], updates: int) -> Notice:

@@ -106,7 +106,7 @@ class CheckedUpdate:
 
     def _select(self) -> None:
         """Frozen parameters too, since the loop may thaw them for one pass."""
-        names = self._checker.options.select(self._checker.model.parameters())
+        names = filter(self._checker.options.selects, self._checker.model.parameters())
         self.request = replace(self.request, names=dict.fromkeys(names))
 
     def after_backward(self) -> None:

@@ -20,8 +20,9 @@ from gradwatch._core.runs import Origin, Run, Runs
 from gradwatch._torch import private
 from gradwatch._torch.by_hand import ByHand, HandUpdates
 from gradwatch._torch.capture.intercept import is_own_work
-from gradwatch._torch.capture.steps import innermost, parameters_of
+from gradwatch._torch.capture.steps import innermost
 from gradwatch._torch.loop import TorchWatch
+from gradwatch._torch.model import parameters_of
 from gradwatch._torch.owners import Names, roots_of
 
 TorchRun = Run[TorchWatch]

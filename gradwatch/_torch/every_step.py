@@ -39,6 +39,7 @@ class EveryStep:
         self._monitor = monitor
         self._can_record = can_record
         self._sentinels: weakref.WeakKeyDictionary[Any, Sentinel] = weakref.WeakKeyDictionary()
+        self._labels: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._local_norms: unrecorded.LocalNorms | None = None
         self._devices = [devices.CPU]
         self._nans = 0
@@ -80,6 +81,12 @@ class EveryStep:
             self._local_norms.remove()
             self._local_norms = None
 
+    def label_of(self, optimizer: Any, listed: list[Tensor]) -> str:
+        """By its parameters' names, so that an optimizer which is made anew for each step stays the same one."""
+        if optimizer not in self._labels:
+            self._labels[optimizer] = f"{type(optimizer).__name__} of {list_names(self._model.names_of(listed), 1)}"
+        return self._labels[optimizer]
+
     def sentinel_of(self, optimizer: Any) -> Sentinel:
         return self._sentinels[optimizer]
 
@@ -107,8 +114,7 @@ class EveryStep:
             return []
         self._find_devices()
         if sentinel is None:
-            label = f"{type(optimizer).__name__} of {list_names(self._model.names_of(listed), 1)}"
-            sentinel = self._sentinels[optimizer] = Sentinel(self._monitor.follow(label, ()))
+            sentinel = self._sentinels[optimizer] = Sentinel(self._monitor.follow(self.label_of(optimizer, listed), ()))
         seen = [self._read_oldest(sentinel, is_current=False) for _ in range(len(sentinel.unread))]
         sentinel.hold(self._model, listed)
         return seen

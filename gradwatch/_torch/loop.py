@@ -24,14 +24,14 @@ from gradwatch._torch import devices, private
 from gradwatch._torch.buffers import BufferBackup
 from gradwatch._torch.capture.graphs import Graphs
 from gradwatch._torch.capture.intercept import unheard
-from gradwatch._torch.capture.steps import Scaler, Steps, innermost, parameters_of
+from gradwatch._torch.capture.steps import Scaler, Steps, innermost
 from gradwatch._torch.checked_update import CheckedUpdate
 from gradwatch._torch.checker import Checker
 from gradwatch._torch.checks.sentinel import UNCHANGED_STEPS, Unoptimized
 from gradwatch._torch.distributed.exchange import Exchange, current_rank
 from gradwatch._torch.distributed.ranks import Ranks
 from gradwatch._torch.every_step import EveryStep
-from gradwatch._torch.model import Model
+from gradwatch._torch.model import Model, parameters_of
 from gradwatch._torch.replay.rerun import MicroBatch, own_copy
 from gradwatch._torch.step_counter import StepCounter
 from gradwatch._torch.update import Run, Update
@@ -40,10 +40,6 @@ Value = TypeVar("Value")
 OpenMonitor = Callable[[int | None], Monitor]
 LONGEST_WINDOW = 1024  # backward passes without an update
 _CAPTURED = "the update was captured in a CUDA graph, whose replays gradwatch cannot see. Run some steps without it."
-
-
-class ByHand:
-    """Stands for the optimizer of a loop that updates its weights itself."""
 
 
 def watch(module: nn.Module, optimizer: Any, options: Options, open_monitor: OpenMonitor) -> "TorchWatch":
@@ -68,7 +64,6 @@ class TorchWatch(Watch):
         quiet: Callable[[], AbstractContextManager[object]] = nullcontext,
         unsupported: str | None = None,
         names: dict[str, Tensor] | None = None,
-        by_hand: bool = False,
     ) -> None:
         """Unless it `counts_steps` itself, call `begin` and `end` around each. `names` overrides the module's own."""
         self.model = Model(module, quiet)
@@ -83,9 +78,7 @@ class TorchWatch(Watch):
         self.on_close = ExitStack()
         self._module = module
         self._counts_steps = counts_steps
-        self._by_hand = ByHand() if by_hand else None
         self._can_record = self._say_what_is_missing(unsupported or self.model.unsupported(), inner)
-        self._counter = StepCounter(map(id, inner))
         self._checker = Checker(self.model, options)
         self._unoptimized = Unoptimized()
         self._begun: int | None = None
@@ -98,6 +91,7 @@ class TorchWatch(Watch):
         buffers = BufferBackup(self.model) if options.response("nonfinite") in ("skip", "stop") else None
         self._run = Run(self.model, monitor, EveryStep(self.model, monitor, self._can_record), buffers)
         self._attach(inner)
+        self._counter = StepCounter(map(self._label_of, inner))
 
     def _say_what_is_missing(self, unsupported: str | None, optimizers: list[Optimizer]) -> bool:
         """Returns whether a step can be recorded."""
@@ -145,6 +139,9 @@ class TorchWatch(Watch):
     def holds_model(self, optimizer: Optimizer) -> bool:
         return not set(map(id, self.model.parameters().values())).isdisjoint(map(id, parameters_of(optimizer)))
 
+    def _label_of(self, optimizer: Optimizer) -> str:
+        return self._run.every_step.label_of(optimizer, parameters_of(optimizer))
+
     def go_to(self, step: int) -> None:
         if self._counts_steps and self._begun is not None:
             self.begin(step)
@@ -186,7 +183,7 @@ class TorchWatch(Watch):
             with unheard():
                 check = CheckedUpdate(self._checker, self._monitor.rare_checks_are_due)
                 for optimizer in self._steps.adopted:
-                    if id(optimizer) in self._counter.since_backward:
+                    if self._label_of(optimizer) in self._counter.since_backward:
                         check.follow(id(optimizer), self.model.named(parameters_of(optimizer))).start()
             check.recorder.patience = self._checker.patience
             self._open_check.callback(check.close)
@@ -232,8 +229,6 @@ class TorchWatch(Watch):
             self._graphs.restart()
         if check:
             self._follow_gradients(check, check.after_backward)
-        if self._by_hand:
-            self._update_by_hand()
         return result
 
     def _follow_gradients(self, check: CheckedUpdate, notify: Callable[[], None]) -> None:
@@ -248,13 +243,6 @@ class TorchWatch(Watch):
 
     def on_other_thread(self) -> None:
         self._run.saw_other_thread = True
-
-    def _update_by_hand(self) -> None:
-        """Nothing shows when such a loop writes its weights, so each backward pass counts as an update."""
-        listed = [each for each in self.model.parameters().values() if each.grad is not None]
-        if listed:
-            self.before_update(self._by_hand, None, False, listed)
-            self.after_update(self._by_hand, 0)
 
     def _say_that_nothing_steps(self) -> None:
         self._monitor.notice(
@@ -277,13 +265,13 @@ class TorchWatch(Watch):
             self._monitor.notice(_CAPTURED)
             return False
         self.abandon_update()
-        key = id(optimizer)
-        if key in self._counter.since_backward:  # its gradients may come from no backward pass at all
-            self._run.drops = False
-        offset = self._counter.offset_of(key) if self._counts_steps else 0
-        self._counter.count_update(key, offset)
-        self._step += max(offset, 0)
         listed = listed or parameters_of(optimizer)
+        label = self._run.every_step.label_of(optimizer, listed)
+        if label in self._counter.since_backward:  # its gradients may come from no backward pass at all
+            self._run.drops = False
+        offset = self._counter.offset_of(label) if self._counts_steps else 0
+        self._counter.count_update(label, offset)
+        self._step += max(offset, 0)
         update = Update(self._run, self._step + min(offset, 0), optimizer, listed, scaler, self._check)
         if self._check:
             self._run.every_step.wait_for_devices()
@@ -301,12 +289,12 @@ class TorchWatch(Watch):
                 raise Stop([alert for alert in self.alerts if alert.step == self.alerts[-1].step])
         self._update = update
         if self._check:
-            self._check.start_applying(key, listed)
+            self._check.start_applying(id(optimizer), listed)
         return self._run.drops
 
     def _look_for_unoptimized(self) -> None:
         steps = self._counter.steps
-        if self._counter.is_complete and (self._check or steps in (0, UNCHANGED_STEPS)) and not self._by_hand:
+        if self._counter.is_complete and (self._check or steps in (0, UNCHANGED_STEPS)):
             with unheard(), self._monitor.guard("looking for parameters that no optimizer holds", "check"):
                 held = set(map(id, self._run.every_step.optimized()))
                 held.update(id(each) for optimizer in self._steps.adopted for each in parameters_of(optimizer))

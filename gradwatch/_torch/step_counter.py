@@ -5,17 +5,17 @@ from collections.abc import Iterable
 
 
 class StepCounter:
-    """A step ends when every optimizer of the step before has stepped, or when one steps again. Keys are `id`s."""
+    """A step ends when every optimizer of the step before has stepped, or when one steps again."""
 
-    def __init__(self, expected: Iterable[int]) -> None:
+    def __init__(self, expected: Iterable[str]) -> None:
         self.steps = 0
         self.passes = 0
         """The backward passes since the last update."""
         self.most_passes = 0
-        self.since_backward: deque[int] = deque(maxlen=16)
+        self.since_backward: deque[str] = deque(maxlen=16)
         """The optimizers that have stepped since the last backward pass."""
         self._expected = set(expected)
-        self._stepped: set[int] = set()
+        self._stepped: set[str] = set()
 
     @property
     def has_begun(self) -> bool:
@@ -29,21 +29,21 @@ class StepCounter:
         self.passes += 1
         self.since_backward.clear()
 
-    def offset_of(self, key: int) -> int:
+    def offset_of(self, label: str) -> int:
         """The step that this optimizer's update belongs to, counted from the current one."""
-        if key in self._stepped:
+        if label in self._stepped:
             return 1
-        is_straggler = self.since_backward and not self._stepped and key not in self._expected
+        is_straggler = self.since_backward and not self._stepped and label not in self._expected
         return -1 if is_straggler else 0  # a new optimizer that applies the last step's backward pass
 
-    def count_update(self, key: int, offset: int) -> None:
+    def count_update(self, label: str, offset: int) -> None:
         if offset > 0:
             self.end_step()
         if offset < 0:
-            self._expected.add(key)
+            self._expected.add(label)
         else:
-            self._stepped.add(key)
-        self.since_backward.append(key)
+            self._stepped.add(label)
+        self.since_backward.append(label)
         self.most_passes = max(self.most_passes, self.passes)
         self.passes = 0
 

@@ -14,14 +14,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from gradwatch._core.patch import patch
 from gradwatch._core.replaying import is_replaying
 from gradwatch._torch import private
 from gradwatch._torch.capture.intercept import is_own_work
 from gradwatch._torch.model import Model, parameters_of
-
-__all__ = ["Scaler", "Steps", "innermost", "parameters_of"]
 
 
 class Scaler(Protocol):
@@ -87,6 +86,9 @@ class Steps:
 
     def close(self) -> None:
         self._undo.close()
+        for hooks in list(self.adopted.values()):
+            for handle in hooks.handles:
+                handle.remove()
 
     def adopt(self, optimizer: Optimizer) -> None:
         self._seen.add(optimizer)
@@ -94,16 +96,18 @@ class Steps:
             owner.model.add_optimizer(optimizer)
             hooks = _Hooks(self, owner)
             self.adopted[optimizer] = weakref.proxy(hooks)
-            self._undo.enter_context(optimizer.register_step_pre_hook(torch.compiler.disable(hooks.before)))
-            self._undo.enter_context(optimizer.register_step_post_hook(torch.compiler.disable(hooks.after)))
-            hooks.keys = [next(reversed(table)) for table in private.step_hook_tables(optimizer)]
+            hooks.handles = [
+                optimizer.register_step_pre_hook(torch.compiler.disable(hooks.before)),
+                optimizer.register_step_post_hook(torch.compiler.disable(hooks.after)),
+            ]
 
     def move_inside_other_hooks(self) -> None:
         """The user's hooks may clip gradients or project weights, which is no part of the optimizer's own step."""
         for optimizer, hooks in self.adopted.items():
-            for table, key, last in zip(private.step_hook_tables(optimizer), hooks.keys, (True, False), strict=True):
-                if key in table:
-                    hooks.reorder(table, key, last)
+            tables = private.step_hook_tables(optimizer)
+            for table, handle, last in zip(tables, hooks.handles, (True, False), strict=True):
+                if handle.id in table:
+                    hooks.reorder(table, handle.id, last)
 
     def _discover(self, optimizer: Optimizer, *_: Any) -> None:
         if not (torch.compiler.is_compiling() or optimizer in self._seen or is_replaying()):
@@ -163,7 +167,7 @@ class _Hooks:
     """The observer is called once the gradients exist, which with a closure is inside the optimizer's step."""
 
     def __init__(self, steps: Steps, observer: Observer) -> None:
-        self.keys: list[int] = []
+        self.handles: list[RemovableHandle] = []
         self.scaler: torch.GradScaler | None = None
         self.has_stepped = False
         self._steps = steps

@@ -20,8 +20,7 @@ from gradwatch._numerics.tolerances import FLOAT32_UNIT, MARGIN, NOTEWORTHY_PREC
 from gradwatch._numerics.update import PATH
 from gradwatch._numerics.verdict import Compared, Fault, Passed, Unchecked, excused
 from gradwatch._torch import devices, private
-from gradwatch._torch.capture.steps import parameters_of
-from gradwatch._torch.model import Model
+from gradwatch._torch.model import Model, parameters_of
 from gradwatch._torch.replay.calls import Roll
 from gradwatch._torch.replay.optimizer import OptimizerCopy, Sample, holds_objects
 from gradwatch._torch.replay.optimizer_trial import OptimizerTrial, Samples
