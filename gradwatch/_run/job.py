@@ -33,19 +33,20 @@ class Job(NamedTuple):
 
 def settled(options: dict[str, Any]) -> dict[str, Any]:
     """The options with their `log_dir`, or a ValueError. Another process does the work, since it imports NumPy."""
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-m", __name__]
-    done = subprocess.run(command, input=json.dumps(options), env=environment, capture_output=True, text=True)
+    code = f"import sys; sys.path = sys.argv[1:]; import {__name__} as job; job._print_log_dir()"
+    command = [sys.executable, "-c", code, *sys.path]
+    done = subprocess.run(command, input=json.dumps(options), capture_output=True, text=True)
     if done.returncode:
         raise ValueError(done.stderr.strip())
     return {**options, "log_dir": json.loads(done.stdout.splitlines()[-1])}
 
 
-def _print_log_dir(options: dict[str, Any]) -> None:
+def _print_log_dir() -> None:
     from gradwatch._api import parse_options
     from gradwatch._reporting import new_run_directory
     from gradwatch._reporting.folders import is_url, open_folder
 
+    options = json.load(sys.stdin)
     log_dir = options.get("log_dir") or new_run_directory()
     try:
         parse_options(options)
@@ -53,7 +54,3 @@ def _print_log_dir(options: dict[str, Any]) -> None:
     except (TypeError, ValueError, ImportError, RuntimeError) as error:
         sys.exit(str(error))
     print(json.dumps(log_dir if is_url(log_dir) else str(folder)))
-
-
-if __name__ == "__main__":
-    _print_log_dir(json.load(sys.stdin))

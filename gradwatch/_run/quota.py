@@ -31,7 +31,7 @@ class Quota:
         if self._updates > patience * (self._steps + 1):  # new optimizers keep coming
             return True
         turns = [self._last_turns[log][1] for log in owing]
-        if any(run.unused_optimizers() for run in runs):
+        if not logs or any(run.unused_optimizers() for run in runs):
             turns.append(0)
         return all(self._updates - turn > patience for turn in turns)
 

@@ -157,7 +157,7 @@ def descend(model):
 def test_a_second_model_that_is_updated_by_hand():
     body = "actor, critic = Net(), Net(True)\nfor _ in range(8):\n    descend(actor)\n    descend(critic)"
     done = run(DESCEND + body)
-    assert list(totals()) == ["logs"] and {name.split(".")[-2] for name, _ in alerted()} == {"stem"}, done.stderr
+    assert list(totals()) == ["logs"] and alerted() >= prefixed("critic"), done.stderr
 
 
 def test_a_sweep_by_hand():

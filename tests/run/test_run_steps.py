@@ -50,6 +50,24 @@ def test_it_waits_for_an_optimizer_that_steps_rarely():
     assert alerted() == {(f"critic.{name}", operation) for name, operation in IN_STEM}
 
 
+def test_updates_that_a_loss_scaler_skips_do_not_count():
+    body = """
+        model = Net()
+        optimizer = adam(model)
+        scaler = torch.GradScaler("cpu", init_scale=2.0**22)
+        while True:
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                loss = model(torch.randn(16, 4))
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    """
+    done = run(body, *STEPS)
+    assert done.returncode == 0 and totals()["logs"]["overflows"] > 3, done.stderr
+    assert totals()["logs"]["checked_steps"] == 3
+
+
 def test_it_gives_up_on_an_optimizer_that_never_steps_and_says_so():
     body = """
         model, spare = Net(), Net()

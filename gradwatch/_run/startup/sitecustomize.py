@@ -8,7 +8,7 @@ import sys
 def _start() -> None:
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != here]
-    with contextlib.suppress(ImportError):  # the child may be another Python, which has no gradwatch
+    with contextlib.suppress(Exception):  # the child may be another Python, too old or without gradwatch
         from gradwatch._run import tripwires
 
         tripwires.follow_parent()
