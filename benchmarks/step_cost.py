@@ -12,13 +12,15 @@ from timing import Loop
 
 
 def fixed_cost(device):
-    """What a tiny model feels."""
-    loop, extra = Loop(torch.nn.Linear(4, 4).to(device), lambda m, b: m(b).sum(), torch.ones(4, device=device)), []
-    for _ in range(5):
-        bare = statistics.median(loop.step() for _ in range(1000))
+    """Of a model of 100 tensors. Bare and watched steps take turns, a hundred at a time."""
+    layers = torch.nn.Sequential(*(torch.nn.LayerNorm(8) for _ in range(50))).to(device)
+    loop = Loop(layers, lambda model, batch: model(batch).sin().sum(), torch.randn(4, 8, device=device))
+    extra = []
+    for _ in range(15):
+        bare = statistics.median(loop.step() for _ in range(100))
         with loop.watched(every_n_steps=10**9) as watch:
-            extra.append(statistics.median(loop.step(watch) for _ in range(1000)) - bare)
-    print(f"the fixed cost of an unchecked step: {1e6 * statistics.median(extra):.0f} microseconds", flush=True)
+            extra.append(statistics.median(loop.step(watch) for _ in range(100)) - bare)
+    print(f"an unchecked step adds {1e3 * statistics.median(extra):.2f} ms to {1e3 * bare:.1f} ms", flush=True)
 
 
 def measure(build, device, rounds):

@@ -2,14 +2,14 @@
 
 import math
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Protocol
 
 from gradwatch._core.checks import RARE_CHECKS, Result
 from gradwatch._core.coverage import Coverage, RunCoverage
-from gradwatch._core.errors import NotCheckable, contained, foreign
+from gradwatch._core.errors import NotCheckable, contain, foreign
 from gradwatch._core.optimizer_log import OptimizerLog
 from gradwatch._core.options import Options
 from gradwatch._core.outcome import BundleWriter, Outcome, conclude
@@ -234,11 +234,9 @@ class Monitor:
             if self.output:
                 self.output.suspicion(notice, is_new)
 
-    @contextmanager
-    def guard(self, doing: str, account: str = "sentinel") -> Iterator[None]:
+    def guard(self, doing: str, account: str = "sentinel") -> "_Guard":
         """Encloses gradwatch's work inside training: times it, and keeps its failures out of the run."""
-        with contained(doing, self.notice), self.schedule.timing(account):
-            yield
+        return _Guard(self, doing, account)
 
     def close(self) -> None:
         """Finishes the pictures and the notifications. No thread or process is left."""
@@ -280,6 +278,24 @@ class Monitor:
             ],
             unchecked_backwards=[name for name, is_checked in self._backwards.items() if not is_checked],
         )
+
+
+class _Guard:
+    """A class, since several run on every step and a generator's context costs four times as much."""
+
+    def __init__(self, monitor: Monitor, doing: str, account: str) -> None:
+        self._monitor = monitor
+        self._doing = doing
+        self._account = account
+
+    def __enter__(self) -> None:
+        self._start = self._monitor.schedule.start_timing(self._account)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        self._monitor.schedule.stop_timing(self._start)
+        if isinstance(error, Exception):
+            contain(error, self._doing, self._monitor.notice)
+        return isinstance(error, Exception)
 
 
 def _listed(coverage: Coverage) -> list[Uncovered]:

@@ -117,19 +117,25 @@ class Schedule:
             self._affordable_since = step
         return self._affordable_since is not None and step >= self._affordable_since + self._delay
 
+    def start_timing(self, account: str) -> float | None:
+        """Charges the time until `stop_timing` to "check" or "sentinel". When nested, the outer one pays."""
+        if self._timing or self._started is None:
+            return None
+        self._timing = account
+        return self._clock()
+
+    def stop_timing(self, start: float | None) -> None:
+        if start is not None and self._timing:
+            self._spent[self._timing] += self._clock() - start
+            self._timing = None
+
     @contextmanager
     def timing(self, account: str) -> Iterator[None]:
-        """Charges the enclosed time to "check" or "sentinel". When nested, the outer one pays."""
-        if self._timing or self._started is None:
-            yield
-            return
-        start = self._clock()
+        start = self.start_timing(account)
         try:
-            self._timing = account
             yield
         finally:
-            self._timing = None
-            self._spent[account] += self._clock() - start
+            self.stop_timing(start)
 
     @contextmanager
     def waiting(self) -> Iterator[None]:

@@ -120,8 +120,9 @@ class EveryStep:
         return seen
 
     def _read_oldest(self, sentinel: Sentinel, is_current: bool) -> Observation:
-        with self._monitor.schedule.waiting():
-            sentinel.unread[0].reading.transfer.wait()
+        if not (transfer := sentinel.unread[0].reading.transfer).immediate:
+            with self._monitor.schedule.waiting():
+                transfer.wait()
         seen = sentinel.read(is_current)
         self._monitor.record_norm(seen.step, seen.norm, len(seen.spoiled), seen.overflow)
         return seen

@@ -154,6 +154,11 @@ def norms(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Sequence[Tens
     return torch._foreach_norm(list(tensors), 2, dtype=dtype)
 
 
+def concatenated(tensors: Sequence[Tensor]) -> Tensor:
+    """Flattens and joins them in one call."""
+    return cast(Tensor, torch._utils._flatten_dense_tensors(tensors))  # type: ignore[no-untyped-call]
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

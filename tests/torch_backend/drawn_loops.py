@@ -125,12 +125,12 @@ class Training:
         self.watches = []
         self.hiccup = None
 
-    def run(self, log_dir=None):
+    def run(self, **options):
         resume_at, count = self.plan.resume or (STEPS, 0)
         state = None
         for steps in filter(None, (range(resume_at), range(resume_at, STEPS))):
             named = list(dict.fromkeys(self.optimizers)) if self.plan.names_all else self.optimizers[0]
-            with gradwatch.watch(self.model, named, log_dir=log_dir) if log_dir else contextlib.nullcontext() as watch:
+            with gradwatch.watch(self.model, named, **options) if options else contextlib.nullcontext() as watch:
                 if watch:
                     self.watches.append(watch)
                     watch.load_state_dict(state and {**state, "step": state["step"] + count})

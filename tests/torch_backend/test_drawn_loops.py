@@ -9,6 +9,7 @@ import pytest
 import torch
 from drawn_loops import STEPS, Training, draw
 
+import gradwatch
 from gradwatch._core.schedule import STARTUP_SECONDS, Schedule
 from gradwatch._reporting.folders import open_folder
 from gradwatch._reporting.run_report import RunReport
@@ -45,7 +46,7 @@ def state_of(training):
 def test_a_healthy_loop_is_unchanged_quiet_and_cheap(seed, tick, tmp_path):
     plan = draw(seed)
     expected = state_of(Training(plan).run())
-    watched = Training(plan, tick=tick).run(tmp_path)
+    watched = Training(plan, tick=tick).run(log_dir=tmp_path)
     assert all(torch.equal(a, b) for a, b in zip(state_of(watched), expected, strict=True)), plan
     assert [[*watch.alerts, *watch.notices] for watch in watched.watches] == [[]] * len(watched.watches), plan
     totals = RunReport.read(open_folder(tmp_path / "gradwatch")).totals
@@ -57,6 +58,8 @@ def test_a_healthy_loop_is_unchanged_quiet_and_cheap(seed, tick, tmp_path):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_wrong_backward_anywhere_is_an_alert(seed, tick, tmp_path):
     plan = draw(seed)
-    alerts = Training(plan, is_faulty=True, tick=tick).run(tmp_path).watches[-1].alerts
+    with pytest.raises(gradwatch.GradientError) as raised:
+        Training(plan, is_faulty=True, tick=tick).run(log_dir=tmp_path, on_alert="raise", repro_bundles=False)
+    alerts = raised.value.alerts
     assert {alert.operation for alert in alerts} == {"Reversed"}, plan
     assert {alert.parameter.partition(".")[0] for alert in alerts} == {f"net{plan.fault[0]}"}, plan

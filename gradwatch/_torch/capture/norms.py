@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress, count
+from itertools import accumulate, compress, count
 from operator import attrgetter, is_not, sub
 from typing import Any
 
@@ -19,9 +19,12 @@ from gradwatch._core.replaying import is_replaying
 from gradwatch._torch import devices, private
 from gradwatch._torch.tensors import local_part
 
+SMALL_TOTAL = 2**16  # numbers in all gradients; up to here a call of torch for each costs more than a copy of all
 _gradient = attrgetter("grad")
 _device = attrgetter("device")
 _format = attrgetter("device", "dtype")
+_plainness = attrgetter("is_cpu", "layout", "dtype")
+_PLAIN = True, torch.strided, torch.float32
 _is_present = partial(is_not, None)
 
 
@@ -35,7 +38,10 @@ class Reading:
 
     def norms(self) -> NDArray[np.float64]:
         """With zero for an absent gradient."""
-        values, norms = np.array(self.transfer.wait().tolist()), np.zeros(len(self.present))
+        values = np.array(self.transfer.wait().tolist())
+        if self.order is None and len(values) == len(self.present):
+            return values
+        norms = np.zeros(len(self.present))
         norms[self.present] = values if self.order is None else values[self.order]
         return norms
 
@@ -87,6 +93,8 @@ class Norms:
             return Reading(present, devices.Transfer(torch.zeros(0, device="cpu")))
         if self._clipped and not scale and (order := self._order_in_clipping(gradients)):
             return Reading(present, devices.Transfer(self._clipped[2]), order)
+        if not scale and (norms := _norms_of_small(gradients)) is not None:
+            return Reading(present, devices.Transfer(norms))
         device = gradients[0].device
         stream = self._streams.get(device) or self._streams.setdefault(device, devices.SideStream(device))
         # An optimizer that is given scaled gradients unscales them in place. Another device's are not on this stream.
@@ -117,6 +125,17 @@ class Norms:
         for stream in self._streams.values():
             stream.join()
         return math.fsum(stream.delay() for stream in self._streams.values())
+
+
+def _norms_of_small(gradients: list[Tensor]) -> Tensor | None:
+    """None unless they are few numbers, and plain ones on the CPU."""
+    if set(map(type, gradients)) != {Tensor} or set(map(_plainness, gradients)) != {_PLAIN}:
+        return None
+    sizes = list(map(Tensor.numel, gradients))
+    if sum(sizes) > SMALL_TOTAL or not all(sizes):
+        return None
+    squares = np.square(private.concatenated(gradients).numpy(force=True), dtype=np.float64)
+    return torch.from_numpy(np.sqrt(np.add.reduceat(squares, [0, *accumulate(sizes[:-1])])))
 
 
 def _norms(gradients: list[Tensor]) -> Tensor:
