@@ -15,6 +15,7 @@ class Progress(NamedTuple):
 
     checked: int
     wanted: int
+    unused_optimizers: int
     is_done: bool = False
     """It has checked enough, and waits for the end."""
     has_exited: bool = False

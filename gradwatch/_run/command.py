@@ -160,4 +160,7 @@ def _in_words(processes: Sequence[Progress]) -> str:
     if not busy:
         return "waiting for the script to train"
     slowest = min(busy, key=lambda each: each.checked / each.wanted)
-    return f"{slowest.checked} of {slowest.wanted} updates checked"
+    text = f"{slowest.checked} of {slowest.wanted} updates checked"
+    if slowest.checked == slowest.wanted and slowest.unused_optimizers:
+        text += ", and still waiting to see whether another optimizer steps,"
+    return text

@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import Any, NoReturn
@@ -24,9 +23,9 @@ from gradwatch._core.runs import Origin, Run, Running
 from gradwatch._core.watch import Watch
 from gradwatch._reporting import open_logs
 from gradwatch._run import ending
-from gradwatch._run.board import Board, Progress
+from gradwatch._run.board import Board
 from gradwatch._run.job import Job
-from gradwatch._run.quota import MOST_IDLE_PASSES, Quota
+from gradwatch._run.quota import MOST_IDLE_PASSES, Quota, QuotaSchedule
 
 MOST_RUNS = 100
 MOST_SHORT_RUNS = 10
@@ -39,8 +38,6 @@ class Process:
     def __init__(self, job: Job) -> None:
         self._job = job
         self.options = Options.parse(job.options)
-        if job.steps:
-            self.options = replace(self.options, every_n_steps=1)
         self._board = Board(job.board, job.options["log_dir"])
         self._discoveries: dict[str, Any] = {}
         self._inherited: list[Run[Watch]] = []
@@ -112,9 +109,12 @@ class Process:
         monitors = []
 
         def open_monitor(rank: int | None) -> Monitor:
-            monitors.append(Monitor(self.options, rank))
-            monitors[0].is_thorough = self._quota is not None
-            return monitors[0]
+            monitor = Monitor(self.options, rank)
+            if self._quota:
+                monitor.schedule = QuotaSchedule(self.options, self._quota)
+                monitor.is_thorough = True
+            monitors.append(monitor)
+            return monitor
 
         run = Run(make(open_monitor), monitors[0], origin)
         run.monitor.after_update = partial(self._after_update, run)
@@ -165,12 +165,12 @@ class Process:
         if self._quota:
             self._quota.note_update(self.open)
             self._post_progress()
-            if self._quota.is_met(self.open):
+            if self._quota.is_met:
                 self._stop()
 
     def _post_progress(self, is_done: bool = False, has_exited: bool = False) -> None:
         if self._quota:
-            self._board.post_progress(Progress(*self._quota.progress(self.open), is_done, has_exited))
+            self._board.post_progress(self._quota.progress(self.open)._replace(is_done=is_done, has_exited=has_exited))
 
     def _stop(self) -> NoReturn:
         """Raises nothing, which the script might catch. The command ends every process once all have got here."""

@@ -1,18 +1,24 @@
-"""`--steps`: decides when enough has been checked. It counts and reads no clock, so that all ranks decide alike."""
+"""`--steps`: decides what is checked, and when that is enough. It reads no clock, so that all ranks decide alike."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from gradwatch._core.optimizer_log import OptimizerLog
+from gradwatch._core.options import Options
 from gradwatch._core.runs import Run
+from gradwatch._core.schedule import Schedule
 from gradwatch._core.watch import Watch
+from gradwatch._run.board import Progress
 
-PATIENCE = 100  # updates of the others, for which an optimizer that owes some is awaited
+PATIENCE = 100  # updates of each of the others, for which an optimizer that owes some is awaited
+CHECKED_PATIENCE = 10  # how many of those are checked, if it has never stepped: a target network's never will
 SPARE_UPDATES = 20  # for those that cannot be checked, as while a loss scaler finds its scale
 MOST_IDLE_PASSES = 1024  # backward passes without an update
 
 
 class Quota:
     def __init__(self, steps: int) -> None:
+        self.wants_checks = True
+        self.is_met = False
         self._steps = steps
         self._updates = 0
         self._last_turns: dict[OptimizerLog, tuple[int, int]] = {}
@@ -20,26 +26,23 @@ class Quota:
 
     def note_update(self, runs: Sequence[Run[Watch]]) -> None:
         self._updates += 1
-        for log in _logs(runs):
+        logs = _logs(runs)
+        for log in logs:
             if log not in self._last_turns or self._last_turns[log][0] != log.updates:
                 self._last_turns[log] = log.updates, self._updates
-
-    def is_met(self, runs: Sequence[Run[Watch]]) -> bool:
-        logs = _logs(runs)
         owing = [log for log in logs if log.checked_updates < self._steps and log.updates < self._steps + SPARE_UPDATES]
-        patience = PATIENCE * max(len(logs) - len(owing), 1)
-        if self._updates > patience * (self._steps + 1):  # new optimizers keep coming
-            return True
-        turns = [self._last_turns[log][1] for log in owing]
-        if not logs or any(run.unused_optimizers() for run in runs):
-            turns.append(0)
-        return all(self._updates - turn > patience for turn in turns)
+        others = max(len(logs) - len(owing), 1)
+        awaits_next = any(self._updates - self._last_turns[log][1] <= PATIENCE * others for log in owing)
+        awaits_first = not logs or any(run.unused_optimizers() for run in runs)
+        rounds = self._updates / others
+        self.wants_checks = awaits_next or not logs or rounds <= CHECKED_PATIENCE
+        is_endless = rounds > PATIENCE * (self._steps + 1)  # new optimizers keep coming
+        self.is_met = is_endless or not (awaits_next or (awaits_first and rounds <= PATIENCE))
 
-    def progress(self, runs: Sequence[Run[Watch]]) -> tuple[int, int]:
-        """The updates that have been checked, and those wanted."""
+    def progress(self, runs: Sequence[Run[Watch]]) -> Progress:
         logs = _logs(runs)
-        optimizers = len(logs) + sum(len(run.unused_optimizers()) for run in runs)
-        return sum(min(log.checked_updates, self._steps) for log in logs), self._steps * max(optimizers, 1)
+        checked = sum(min(log.checked_updates, self._steps) for log in logs)
+        return Progress(checked, self._steps * max(len(logs), 1), sum(len(run.unused_optimizers()) for run in runs))
 
     def say_what_is_missing(self, run: Run[Watch]) -> None:
         for log in _logs([run]):
@@ -52,6 +55,20 @@ class Quota:
             run.monitor.notice(
                 f"--steps ended before the script's {name} had stepped. If it starts late, run without --steps."
             )
+
+
+class QuotaSchedule(Schedule):
+    """Checks every step for as long as the quota wants."""
+
+    def __init__(self, options: Options, quota: Quota) -> None:
+        super().__init__(options)
+        self._quota = quota
+        self.follows_novelty = False
+
+    def due(self, step: int, shapes: Hashable = None) -> bool:
+        if self._quota.wants_checks:
+            self.demand()
+        return super().due(step, shapes)
 
 
 def _logs(runs: Sequence[Run[Watch]]) -> list[OptimizerLog]:

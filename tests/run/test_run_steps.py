@@ -35,18 +35,19 @@ def test_it_ends_a_script_that_catches_everything(state, status):
     assert not Path("saved").exists()
 
 
-def test_it_waits_for_an_optimizer_that_steps_rarely():
-    body = """
+@pytest.mark.parametrize(("period", "turns"), [(7, 3), (25, 4)])
+def test_it_waits_for_an_optimizer_that_steps_rarely(period, turns):
+    body = f"""
         actor, critic = Net(), Net(is_broken=True, width=5)
         often, rarely = adam(actor), adam(critic)
         for number in range(1, 10**9):
             step(actor, often)
-            if number % 7 == 0:
+            if number % {period} == 0:
                 print("critic")
                 step(critic, rarely)
     """
     done = run(body, *STEPS)
-    assert (done.returncode, done.stdout) == (1, "critic\n" * 3), done.stderr
+    assert done.returncode == 1 and 3 <= done.stdout.count("critic") <= turns, done.stderr
     assert alerted() == {(f"critic.{name}", operation) for name, operation in IN_STEM}
 
 
@@ -77,6 +78,7 @@ def test_it_gives_up_on_an_optimizer_that_never_steps_and_says_so():
     """
     done = run(body, *STEPS)
     assert done.returncode == 0 and "ended before the script's SGD had stepped" in done.stderr, done.stderr
+    assert totals()["logs"]["steps"] == 101 and totals()["logs"]["checked_steps"] < 30
 
 
 @pytest.mark.parametrize(
