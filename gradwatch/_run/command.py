@@ -161,6 +161,8 @@ def _in_words(processes: Sequence[Progress]) -> str:
         return "waiting for the script to train"
     slowest = min(busy, key=lambda each: each.checked / each.wanted)
     text = f"{slowest.checked} of {slowest.wanted} updates checked"
+    if len(busy) > 1:
+        text += f" in the slowest of {len(busy)} processes"
     if slowest.checked == slowest.wanted and slowest.unused_optimizers:
         text += ", and still waiting to see whether another optimizer steps,"
     return text

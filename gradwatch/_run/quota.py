@@ -1,5 +1,6 @@
-"""`--steps`: decides what is checked, and when that is enough. It reads no clock, so that all ranks decide alike."""
+"""`--steps`: decides what is checked, and when that is enough."""
 
+import time
 from collections.abc import Hashable, Sequence
 
 from gradwatch._core.optimizer_log import OptimizerLog
@@ -10,7 +11,9 @@ from gradwatch._core.watch import Watch
 from gradwatch._run.board import Progress
 
 PATIENCE = 100  # updates of each of the others, for which an optimizer that owes some is awaited
-CHECKED_PATIENCE = 10  # how many of those are checked, if it has never stepped: a target network's never will
+CHECKED_PATIENCE = 10  # those that are checked while one has never stepped: a target network's never will
+FIRST_STEP_SECONDS = 30.0  # of unchecked training after those
+FIRST_STEP_UPDATES = 2000
 SPARE_UPDATES = 20  # for those that cannot be checked, as while a loss scaler finds its scale
 MOST_IDLE_PASSES = 1024  # backward passes without an update
 
@@ -21,11 +24,16 @@ class Quota:
         self.is_met = False
         self._steps = steps
         self._updates = 0
+        self._checked_updates = 0
+        self._checked_until = time.monotonic()
         self._last_turns: dict[OptimizerLog, tuple[int, int]] = {}
         """Each optimizer's own count of updates, and the count of all when it got there."""
 
     def note_update(self, runs: Sequence[Run[Watch]]) -> None:
         self._updates += 1
+        if self.wants_checks:
+            self._checked_updates += 1
+            self._checked_until = time.monotonic()
         logs = _logs(runs)
         for log in logs:
             if log not in self._last_turns or self._last_turns[log][0] != log.updates:
@@ -33,11 +41,17 @@ class Quota:
         owing = [log for log in logs if log.checked_updates < self._steps and log.updates < self._steps + SPARE_UPDATES]
         others = max(len(logs) - len(owing), 1)
         awaits_next = any(self._updates - self._last_turns[log][1] <= PATIENCE * others for log in owing)
-        awaits_first = not logs or any(run.unused_optimizers() for run in runs)
-        rounds = self._updates / others
-        self.wants_checks = awaits_next or not logs or rounds <= CHECKED_PATIENCE
-        is_endless = rounds > PATIENCE * (self._steps + 1)  # new optimizers keep coming
-        self.is_met = is_endless or not (awaits_next or (awaits_first and rounds <= PATIENCE))
+        self.wants_checks = awaits_next or not logs or self._updates <= CHECKED_PATIENCE * others
+        is_endless = self._checked_updates > PATIENCE * others * (self._steps + 1)  # new optimizers keep coming
+        self.is_met = is_endless or not (awaits_next or not logs or self._awaits_first_step(runs, others))
+
+    def _awaits_first_step(self, runs: Sequence[Run[Watch]], others: int) -> bool:
+        if not any(run.unused_optimizers() for run in runs):
+            return False
+        if any(run.monitor.rank is not None for run in runs):  # all ranks must decide alike, so no clock may
+            return self._updates <= PATIENCE * others
+        is_in_time = time.monotonic() - self._checked_until < FIRST_STEP_SECONDS
+        return is_in_time and self._updates <= FIRST_STEP_UPDATES * others
 
     def progress(self, runs: Sequence[Run[Watch]]) -> Progress:
         logs = _logs(runs)

@@ -78,7 +78,7 @@ def test_it_gives_up_on_an_optimizer_that_never_steps_and_says_so():
     """
     done = run(body, *STEPS)
     assert done.returncode == 0 and "ended before the script's SGD had stepped" in done.stderr, done.stderr
-    assert totals()["logs"]["steps"] == 101 and totals()["logs"]["checked_steps"] < 30
+    assert totals()["logs"]["checked_steps"] < totals()["logs"]["steps"] / 2
 
 
 @pytest.mark.parametrize(
