@@ -73,6 +73,7 @@ class Monitor:
         """A backend calls it once an update has been applied and checked. It may end the run by raising."""
         self.is_thorough = False
         """Whether the rare checks run every time."""
+        self.prints_summary = True
         self.crash: str | None = None
         self.output: Output | None = None
         self.bundles: BundleWriter | None = None
@@ -247,6 +248,7 @@ class Monitor:
                 output.finish_pictures()
             with self.guard("closing the logs"):
                 output.close()
+        if output and self.prints_summary:
             summary = self.summary()
             lines = [f"gradwatch: {summary}; logs in {output.location}", *summary.sensitivity]
             lines += [f"not covered: {gap}" for gap in summary.gaps]

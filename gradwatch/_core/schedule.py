@@ -69,6 +69,10 @@ class Schedule:
             return balance + ROUTINE_SHARE * STARTUP_SECONDS >= self._last_cost
         return chance is Chance.LIKELY
 
+    @property
+    def is_overspent(self) -> bool:
+        return not self._interval and self._balance() < -STARTUP_SECONDS
+
     def demand(self) -> None:
         """Makes the next step a checked one."""
         self.is_planned = True

@@ -323,6 +323,8 @@ class TorchWatch(Watch):
             self._monitor.after_update()
         if self._counts_steps and not self._closed:
             self._look_ahead()
+        elif self._counter.has_repeated and self._monitor.schedule.is_overspent:
+            self._close_check()  # one step of a trainer may hold any number of updates, as in PPO
 
     def _look_ahead(self) -> None:
         """A recording must start before the forward pass, and only an update says that the last one is over."""

@@ -12,6 +12,8 @@ class StepCounter:
         self.passes = 0
         """The backward passes since the last update."""
         self.most_passes = 0
+        self.has_repeated = False
+        """The last update was not its optimizer's first of the step."""
         self.since_backward: deque[str] = deque(maxlen=16)
         """The optimizers that have stepped since the last backward pass."""
         self._expected = set(expected)
@@ -39,6 +41,7 @@ class StepCounter:
     def count_update(self, label: str, offset: int) -> None:
         if offset > 0:
             self.end_step()
+        self.has_repeated = label in self._stepped
         if offset < 0:
             self._expected.add(label)
         else:
