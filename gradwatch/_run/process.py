@@ -58,6 +58,7 @@ class Process:
         self._awaits_exit = False
         self._is_exiting = False
         self._is_full = False
+        self._has_failed = False
         self.is_first_rank = True
 
     def _after_fork(self) -> None:
@@ -83,6 +84,7 @@ class Process:
 
     def _say(self, notice: Notice) -> None:
         self.explain(str(notice))
+        self._has_failed = True
         if self.open:
             self.open[-1].monitor.notice(notice)
         elif notice.key not in self._said:
@@ -90,7 +92,7 @@ class Process:
             logger.warning("gradwatch: %s", notice)
 
     def explain(self, reason: str) -> None:
-        if reason not in self._said:
+        if reason not in self._said and not self._has_failed:
             self._said.add(reason)
             self._board.post_reason(reason)
 
@@ -150,6 +152,7 @@ class Process:
 
     def finish_all(self, error: BaseException | None) -> None:
         for run in list(self.open):
+            run.monitor.prints_summary = not self._job.steps and os.getpid() != self._job.command  # the report follows
             try:
                 with self.guard():
                     self.finish(run, error)
@@ -157,7 +160,7 @@ class Process:
                 ending.say(str(alert))
 
     def note_backward(self, idle_passes: int) -> None:
-        if self._quota and idle_passes > MOST_IDLE_PASSES:
+        if self._quota and (idle_passes > MOST_IDLE_PASSES or (self._has_failed and not self.open)):
             self._stop()
 
     def _after_update(self, run: Run[Watch]) -> None:

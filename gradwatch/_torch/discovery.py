@@ -41,6 +41,7 @@ class Discovery:
         self._run_of: weakref.WeakKeyDictionary[Optimizer, TorchRun] = weakref.WeakKeyDictionary()
         self._names: weakref.WeakKeyDictionary[TorchRun, Names] = weakref.WeakKeyDictionary()
         self._by_hand: weakref.WeakSet[TorchRun] = weakref.WeakSet()
+        self._refused: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._hand_updates = HandUpdates()
         self._updates = 0
         self._is_stepping = False
@@ -66,7 +67,7 @@ class Discovery:
                 self._place(optimizer)
 
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
-        """No hook may come or go here, since torch is going through them."""
+        """No global hook may come or go here, since torch is going through them."""
         if _is_the_scripts():
             self._is_stepping = True
             with self._runs.guard():
@@ -79,19 +80,22 @@ class Discovery:
             self._is_stepping = False
             with self._runs.guard():
                 self._hand_updates.note_update()
-                if self._run_of.get(optimizer) not in self._runs.open:
+                if self._run_of.get(optimizer) not in self._runs.open and optimizer not in self._refused:
                     self._note_step(self._place(optimizer, has_stepped=True), optimizer)
 
     def _note_step(self, run: TorchRun, optimizer: Optimizer) -> None:
-        run.has_stepped[optimizer] = True
         run.thread = threading.current_thread()
+        if run.has_stepped[optimizer]:
+            return
+        run.has_stepped[optimizer] = True
+        run.watch.adopt(optimizer)  # it cannot find one by itself inside compiled code
         self._runs.open_logs(run)
         for other in [each for each, has_stepped in run.has_stepped.items() if not has_stepped]:
             if optimizer in innermost(other):  # a wrapper such as SAM, whose own `step` may never be called
                 run.has_stepped[other] = True
 
     def around_backward(self, proceed: Callable[..., Any], roots: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _is_the_scripts() or self._is_stepping or self._is_in_backward:
+        if not _is_the_scripts() or self._is_stepping or self._is_in_backward or private.is_tracing():
             return proceed(roots, *args, **kwargs)
         trained: list[Tensor] = []
         with self._runs.guard():
@@ -124,6 +128,7 @@ class Discovery:
         return weights
 
     def _place(self, optimizer: Optimizer, has_stepped: bool = False) -> TorchRun:
+        self._refused.add(optimizer)  # unless all goes well: a search at every step would be slow
         parameters = parameters_of(optimizer)
         origin = _origin(parameters)
         run = self._run_to_join(parameters, origin)
@@ -133,10 +138,9 @@ class Discovery:
         else:
             self._add(run, parameters, origin)
         run.watch.model.add_optimizer(optimizer)
-        if has_stepped:
-            run.watch.adopt(optimizer)
         run.has_stepped[optimizer] = False
         self._run_of[optimizer] = run
+        self._refused.remove(optimizer)
         return run
 
     def _run_to_join(self, parameters: list[Tensor], origin: Origin) -> TorchRun | None:

@@ -44,7 +44,7 @@ def test_training_and_its_output_are_unchanged():
     for target in (["train.py"], ["-m", "train"]):
         done = subprocess.run([*GRADWATCH, "--html", "page.html", *target, *arguments], capture_output=True, text=True)
         assert (done.returncode, done.stdout) == (7, bare.stdout), done.stderr
-        assert "3 steps checked, coverage 100%, 0 alerts" in done.stderr
+        assert done.stderr.count("3 steps checked, coverage 100%, 0 alerts") == 1
     assert Path("page.html").exists()
 
 
@@ -62,6 +62,17 @@ def test_it_reports_however_the_script_ends(ending, crash):
     done = run(ending)
     assert "logs/gradwatch: " in done.stderr, done.stderr
     assert [(each["finished"], each["steps"], each["crash"]) for each in totals().values()] == [(True, 3, crash)]
+
+
+def test_a_step_that_is_compiled_with_its_update():
+    body = """
+        model = Net()
+        optimizer = adam(model)
+        for _ in range(3):
+            torch.compile(step, backend="aot_eager")(model, optimizer)
+    """
+    done = run(body)
+    assert (totals()["logs"]["steps"], totals()["logs"]["coverage"]) == (3, 1), done.stderr
 
 
 def test_stop_ends_the_script_without_a_traceback():
@@ -118,6 +129,7 @@ def test_bad_input_is_refused(arguments, message):
         ("adam(Net())", [], "made an optimizer, but ran no backward pass"),
         ("model = Net()\nfor x in torch.randn(5, 2, 4): model(x).backward()", [], "no weight changed"),
         (LOOP, ["--params", "tail.*"], "matches no parameter"),
+        ("train(Net(), 10**9)", ["--steps", "1", "--params", "tail.*"], "matches no parameter"),
     ],
 )
 def test_the_last_line_says_why_nothing_was_checked(body, arguments, reason):
