@@ -190,6 +190,13 @@ class TorchWatch(Watch):
             self._check = check
             check.record()
 
+    def before_closure(self, optimizer: Optimizer) -> None:
+        """Only here is it known in time whose update comes. It may be the only one, as when L-BFGS follows Adam."""
+        schedule = self._monitor.schedule
+        is_new = self._label_of(optimizer) not in self._monitor.optimizers
+        if is_new and not self._check and self._can_record and schedule.follows_novelty and not schedule.is_overspent:
+            self._start_check()
+
     def forward(self, loss_fn: Callable[[Any, Any], Value], batch: Any) -> Value:
         return self.micro_batch(partial(loss_fn, self._module), batch)
 

@@ -98,10 +98,9 @@ def test_gradients_that_are_cleared_before_the_update(to_none):
     model = nn.Linear(4, 4)
     optimizer = optim.SGD(model.parameters(), 0.1)
     with gradwatch.watch(model, optimizer) as watch:
-        for _ in range(20):
-            backward(model)
-            optimizer.zero_grad(to_none)
-            optimizer.step()
+        backward(model)
+        optimizer.zero_grad(to_none)
+        optimizer.step()
     assert codes(watch) == {"no_gradient"} and "between backward() and step()" in watch.notices[0]
 
 
@@ -124,6 +123,17 @@ def test_a_new_optimizer_at_each_step_counts_as_one(tmp_path):
             optim.SGD(model.parameters(), 0.1).step()
     run = totals(tmp_path)
     assert (run.verdict, run.steps, run.checked_steps) == ("healthy", 9, 3)
+
+
+def test_the_only_update_of_a_late_optimizer_with_a_closure_is_checked():
+    model = nn.Linear(4, 4)
+    optimizer = optim.Adam(model.parameters())
+    with gradwatch.watch(model, optimizer, every_n_steps=100) as watch:
+        for _ in range(3):
+            backward(model)
+            optimizer.step()
+        optim.SGD(model.parameters(), 0.1).step(lambda: backward(model, Reversed.apply))
+    assert {alert.operation for alert in watch.alerts} == {"Reversed"}
 
 
 def test_a_forward_pass_that_runs_a_step_ahead_is_checked():

@@ -44,6 +44,8 @@ class Observer(Protocol):
     def before_update(self, optimizer: Optimizer, scaler: Scaler | None, scaled: bool) -> bool:
         """Returns whether to drop the update. `scaled` says that the gradients still carry the loss scale."""
 
+    def before_closure(self, optimizer: Optimizer) -> None: ...
+
     def abandon_update(self) -> None:
         """The optimizer's step has raised."""
 
@@ -213,6 +215,7 @@ class _Hooks:
         self._caller = next(filterfalse(_is_around_hooks, _stack()))
         if not callable(closure):
             return None
+        self._observer.before_closure(optimizer)
         evaluate = partial(self._evaluate, optimizer, closure)
         return ((args[0], evaluate, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": evaluate})
 

@@ -59,6 +59,8 @@ class Window:
     """The ids of the parameters that another optimizer has updated since the last backward pass."""
     listed: list[Tensor] = field(default_factory=list)
     """The optimizer's parameters, with any repeats."""
+    was_cleared: bool = False
+    """The gradients of the last backward pass were all gone by the update."""
     _last: dict[str, Tensor] = field(default_factory=dict)
 
     def start(self) -> None:
@@ -109,14 +111,21 @@ class Window:
         self.listed = listed
         self.updated = updated
         self.scale = scale
-        factor = self.factor_since_backward()
+        now = self._fingerprints()
+        had_any = any(each.any() for each in self._last.values())
+        if had_any and all(each.isfinite().all() for each in self._last.values()):
+            self.was_cleared = not any(each.any() for each in now.values())
+        factor = self._factor_of(now)
         self.factor = factor and factor * self.unscaled_by
         if self.unscaled_by == 1:
             self.factor_while_scaled = factor
 
     def factor_since_backward(self) -> float | None:
         """None unless all gradients have been multiplied by one number."""
-        pairs = [(now, self._last[name]) for name, now in self._fingerprints().items() if name in self._last]
+        return self._factor_of(self._fingerprints())
+
+    def _factor_of(self, fingerprints: Mapping[str, Tensor]) -> float | None:
+        pairs = [(now, self._last[name]) for name, now in fingerprints.items() if name in self._last]
         pairs = [(now, then) for now, then in pairs if now.shape == then.shape]
         now, across, then = (sum(dot(pair[i], pair[j]) for pair in pairs) for i, j in ((0, 0), (0, 1), (1, 1)))
         return across / then if then and across**2 >= 0.999 * now * then else None

@@ -8,7 +8,13 @@ from gradwatch._torch.checks.accumulation import AccumulationCheck, WeightsCheck
 from gradwatch._torch.checks.aten import AtenCheck
 from gradwatch._torch.checks.compiled import CompiledCheck
 from gradwatch._torch.checks.finite_difference import FiniteDifferenceCheck
-from gradwatch._torch.checks.gradients import ClippingCheck, StaleCastCheck, StaleGradientCheck, SteppedTwiceCheck
+from gradwatch._torch.checks.gradients import (
+    ClearedCheck,
+    ClippingCheck,
+    StaleCastCheck,
+    StaleGradientCheck,
+    SteppedTwiceCheck,
+)
 from gradwatch._torch.checks.hooks import HookCheck
 from gradwatch._torch.checks.kernel import KernelCheck
 from gradwatch._torch.checks.nonfinite import NonfiniteCheck
@@ -38,6 +44,7 @@ BEFORE_UPDATE: list[Row[Window]] = [
     Row("checkpoint", CutOffCheck, ALWAYS, 0.0, is_path=False),
     Row("autocast", StaleCastCheck, ALWAYS, 0.0, is_path=False),
     Row("stale gradient", StaleGradientCheck, ALWAYS, 0.0, is_path=False),
+    Row("cleared gradient", ClearedCheck, ALWAYS, 0.0, is_path=False),
     Row("clipping", ClippingCheck, ALWAYS, 0.0, is_path=False),
     Row("stepped twice", SteppedTwiceCheck, ALWAYS, 0.0, is_path=False),
     Row("loss weight", WeightsCheck, ALWAYS, 0.0, is_path=False),

@@ -1,4 +1,4 @@
-"""What the loop does to `.grad` between two updates: not clearing it, clipping it, and applying it twice."""
+"""What the loop does to `.grad` between two updates: clearing it never or too soon, clipping it, applying it twice."""
 
 import math
 from collections import Counter
@@ -24,6 +24,18 @@ class StaleGradientCheck:
             "added. Is zero_grad() missing?"
         )
         return Result(notices=[Notice(text, "stale_gradient", names, key="stale_gradient")])
+
+
+class ClearedCheck:
+    def run(self, window: Window, request: Request) -> Result:
+        names = [name for name in window.parameters if name in window.received]
+        if not (window.was_cleared and names):
+            return Result()
+        text = (
+            f"{list_names(names)} got gradients, which were all gone by the update, so they do not train. Does "
+            "zero_grad() come between backward() and step()?"
+        )
+        return Result(notices=[Notice(text, "no_gradient", names, key=f"no_gradient {names[0]}")])
 
 
 class ClippingCheck:
