@@ -65,7 +65,9 @@ class Model:
             for name, parameter in _unwrapped(root).named_parameters(prefix):
                 named.setdefault(id(parameter), (_plain(name), parameter))
         for reference, names in self._optimizers:
-            for position, parameter in enumerate(parameters_of(optimizer) if (optimizer := reference()) else ()):
+            optimizer = reference()
+            held = parameters_of(optimizer) if optimizer else []
+            for position, parameter in enumerate(held):
                 if id(parameter) not in named:
                     names[position] = names.get(position) or self._new_name(parameter)
                     named[id(parameter)] = names[position], parameter

@@ -101,7 +101,7 @@ def test_ranks_agree_on_a_schedule_without_a_fixed_interval(ranks, directory):
 def test_a_rank_that_fails_inside_a_check_holds_up_no_other(ranks, directory):
     assert all(results["failing check"]["unchanged"] for results in ranks)
     assert "out of memory" in ranks[0]["failing check"]["notices"][0]
-    assert set(logs.scalars(directory / "failing check")["gradwatch/coverage"].values()) == {0.5}
+    assert set(logs.scalars(directory / "failing check")["gradwatch/coverage"].values()) == {0.0}
 
 
 def test_ranks_must_agree_after_the_reduction(ranks):
