@@ -99,6 +99,9 @@ class Kernel:
     fingerprints: Fingerprints = field(default_factory=dict)
     closure: list[Tensor] = field(default_factory=list)
     """For a transform: the tensors that its function refers to. They are its last inputs."""
+    originals: dict[int, Callable[[], Tensor | None]] = field(default_factory=dict)
+    """By position, the inputs that it may also reach in another way, as an ODE solver does through its module."""
+    takes_code: bool = False
     dirty: bool = False
     """It returns one of its inputs."""
     is_graph: bool = False

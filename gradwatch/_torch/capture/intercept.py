@@ -286,7 +286,8 @@ def _on_forward(custom: type, forward: Function, args: Any, kwargs: Any) -> Any:
     proceed = partial(forward, *args, **kwargs)
     if applying and private.function_of(applying[0]) is custom:
         context, has_grad = applying
-        given = args[1:] if args and args[0] is context else args
+        given = args[1:] if args and args[0] is custom else args  # `forward` may be a classmethod
+        given = given[1:] if given and given[0] is context else given
         for listener in _listeners():
             proceed = partial(listener.on_function, proceed, context, given, has_grad)
     return proceed()

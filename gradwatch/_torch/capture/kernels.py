@@ -1,5 +1,7 @@
 """Records a call of code that torch does not provide: a Function, a library operator or a transform."""
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,7 +27,7 @@ class KernelCall:
     def __init__(self, nodes: Nodes, node: Node, function: Any, arguments: Any, custom: type | None) -> None:
         self._nodes, self.node = nodes, node
         self.kernel = node.kernel = Kernel(custom, plain=custom is not None, device_modes=device_modes())
-        self._takes_code = any(map(callable, arguments[0]))
+        self.kernel.takes_code = any(map(callable, arguments[0]))
         self._made_inside = WeakIdKeyDictionary()
         tensors = distinct(tensors_in(arguments))
         # A quantised weight's class and attributes are part of its value, so the kernel gets the very object again.
@@ -35,6 +37,11 @@ class KernelCall:
         if custom:  # autograd follows only the tensors that a Function is given directly
             direct = set(map(id, arguments[0]))
             node.sources = [s if id(each) in direct else None for each, s in zip(inputs, node.sources, strict=True)]
+            self.kernel.originals = {
+                index: _reference_to(each)
+                for index, each in enumerate(inputs)
+                if node.sources[index] and (self.kernel.takes_code or isinstance(each, nn.Parameter))
+            }
         places = {devices.CPU, *devices.accelerators(tensors)}
         self._states = {device: devices.generator(device).get_state() for device in places}
         self._body_inputs = None
@@ -73,7 +80,7 @@ class KernelCall:
                     self._made_inside[output] = None
         else:
             add_fingerprints(self.kernel.fingerprints, self._nodes, operator, tensors, result)
-            if self._takes_code and not makes_constant(operator):
+            if self.kernel.takes_code and not makes_constant(operator):
                 self._nodes.leaks.mark(result, [Leak(self.node, (operator.name, self._nodes.site()))])
 
     def abandon(self) -> None:
@@ -110,6 +117,11 @@ class KernelCall:
                 node.sample.add_input(tensor)
             if node.inputs is not None:
                 node.inputs.append(nodes.snapshots.take(tensor))
+
+
+def _reference_to(tensor: Tensor) -> Callable[[], Tensor | None]:
+    """An activation would keep its graph alive, and `swap_tensors` refuses a parameter with a weak reference."""
+    return (lambda: tensor) if isinstance(tensor, nn.Parameter) else weakref.ref(tensor)
 
 
 def add_fingerprints(table: Fingerprints, nodes: Nodes, operator: Operator, tensors: list[Tensor], result: Any) -> None:

@@ -29,6 +29,7 @@ from gradwatch._torch.tensors import (
 
 DIRT = 1234.5  # for uninitialised memory: exact in no sum by chance, and finite in float16
 _UNSTEADY = "it gives another result each time, from state or draws of its own. Pass what varies as an input."
+_UNMOVED = "an input does not move its result, so the code that it was given may read that input out of sight."
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ def judge_kernel(program: KernelProgram) -> KernelVerdicts:
     if any(each.kind for each in steady) and (by_intent := _by_intent(program, KernelVerdicts(steady, right))):
         return by_intent
     judged = _by_slopes(program, steady, right)
+    if call.node.kernel and call.node.kernel.takes_code and any(not each.gap.reference_norm for each in judged.faults):
+        raise NotCheckable(_UNMOVED)
     return (judged.faults and _by_intent(program, judged)) or judged
 
 

@@ -1,6 +1,6 @@
 """Runs a recorded kernel again: on copies, and with only training's device, dtype and strides."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -64,8 +64,7 @@ class KernelProgram:
         if kernel and kernel.is_graph and private.uses_cuda_graphs():
             raise NotCheckable("running a CUDA graph again would overwrite the live step's results.")
         leaves = prepared(node, values, TRAINING)
-        closure = dict(zip(map(id, kernel.closure[::-1]), leaves[::-1], strict=False)) if kernel else {}
-        sandbox.stand_in = (lambda tensor: closure.get(id(tensor), tensor)) if closure else None
+        sandbox.stand_in = self._stand_in_for(leaves)
         sandbox.fill, sandbox.random_states, sandbox.drew = fill, node.random_states, False
         sandbox.device_modes = kernel.device_modes if kernel else []
         sandbox.refuses_pointers = backward_dtype is not None
@@ -87,6 +86,17 @@ class KernelProgram:
                 inputs_after += map(copy_of, inputs)
         self._has_generators = sandbox.has_found_generators if incoming else self._has_generators
         return kept, gradients
+
+    def _stand_in_for(self, leaves: list[Tensor]) -> Callable[[Tensor], Tensor] | None:
+        """Where the kernel reaches one of its live inputs by itself, it must get this run's."""
+        kernel = self.call.node.kernel
+        if kernel is None:
+            return None
+        stand_ins = dict(zip(map(id, kernel.closure[::-1]), leaves[::-1], strict=False))
+        for index, reference in kernel.originals.items():
+            if (original := reference()) is not None:
+                stand_ins[id(original)] = leaves[index]
+        return (lambda tensor: stand_ins.get(id(tensor), tensor)) if stand_ins else None
 
     def _backward_alone(self, outputs: list[Tensor], incoming: Gradients, dtype: torch.dtype) -> Gradients:
         """Autograd would cast the gradient back to the output's dtype, so the backward function is called directly."""

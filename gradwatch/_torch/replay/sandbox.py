@@ -160,6 +160,8 @@ class Sandbox(Listener):
 
     def on_operator(self, operator: Operator, function: Function, args: Any, kwargs: Any) -> Any:
         if operator.name in ("get", "set"):
+            if self.stand_in and private.in_backward() and function.__self__.__name__ == "grad":  # type: ignore[attr-defined]
+                args = (self.replaced(args[0]), *args[1:])
             if operator.name == "set" and function.__self__.__name__ == "grad":  # type: ignore[attr-defined]
                 self._log_gradient(args[0])
             return function(*args, **kwargs)
@@ -224,6 +226,8 @@ class Sandbox(Listener):
                 for function in walk(edge[0] for edge in autograd_edges(tensors_in(roots))):
                     if isinstance(leaf := getattr(function, "variable", None), Tensor):
                         self._log_gradient(leaf, clears=True)
+        if self.stand_in and len(args) > 3:  # the tensors to differentiate by
+            args = (*args[:3], map_tensors(self.replaced, args[3]), *args[4:])
         return proceed(roots, *args, **kwargs)
 
     def _before_unseen_draws(self) -> None:
