@@ -156,7 +156,7 @@ def norms(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Sequence[Tens
 
 def concatenated(tensors: Sequence[Tensor]) -> Tensor:
     """Flattens and joins them in one call."""
-    return cast(Tensor, torch._utils._flatten_dense_tensors(tensors))  # type: ignore[no-untyped-call]
+    return cast(Tensor, torch._utils._flatten_dense_tensors(tensors))
 
 
 def in_backward() -> bool:
