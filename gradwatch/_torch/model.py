@@ -67,10 +67,10 @@ class Model:
         for reference, names in self._optimizers:
             optimizer = reference()
             held = parameters_of(optimizer) if optimizer else []
-            for position, parameter in enumerate(held):
-                if id(parameter) not in named:
-                    names[position] = names.get(position) or self._new_name(parameter)
-                    named[id(parameter)] = names[position], parameter
+            for position, tensor in enumerate(held):
+                if id(tensor) not in named:
+                    names[position] = names.get(position) or self._new_name(tensor)
+                    named[id(tensor)] = names[position], tensor
         return dict(named.values())
 
     def _new_name(self, parameter: Tensor) -> str:

@@ -61,7 +61,7 @@ CAUSES = {
 
 def test_each_bundle_shows_its_fault_without_gradwatch(tmp_path):
     for operation, build in CAUSES.items():
-        alerts = gradwatch.check(*build(), log_dir=tmp_path / f"it's {operation}").alerts
+        alerts = gradwatch.check(*build(), log_dir=tmp_path / f"it's {operation}", repro_bundles="data").alerts
         assert {alert.operation for alert in alerts} == {operation}
     scripts = sorted(tmp_path.rglob("repro.py"))
     for script in scripts:
