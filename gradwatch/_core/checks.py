@@ -64,6 +64,8 @@ class Request:
     """The parameters to compare, in the model's order."""
     thorough: bool = True
     """Whether rare work is due at this step."""
+    is_budgeted: bool = False
+    """Whether training waits for it, and the user has not asked for checks at any cost."""
 
 
 class Check(Protocol[Checked]):

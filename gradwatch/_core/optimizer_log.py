@@ -14,7 +14,7 @@ class OptimizerLog:
         self.label = label
         self.updates = 0
         self.checked_updates = 0
-        self.has_trained = False
+        self.trained_names: set[str] = set()
         self._coverage = coverage
         self._novelty = novelty
         self.hold(())
@@ -30,12 +30,13 @@ class OptimizerLog:
         self.updates += 1
         self.checked_updates += is_checked
         if is_checked or norms.any():
-            self.has_trained = True
             self._novelty.note(step, [("optimizer", self.label)], is_checked)
         new = (norms != 0) & ~self._checked
         if not new.any():
             return
-        self._coverage.note_trained(self._names_at(new & ~self._trained))
+        first_trained = self._names_at(new & ~self._trained)
+        self._coverage.note_trained(first_trained)
+        self.trained_names.update(first_trained)
         self._trained |= new
         if is_checked:
             self._checked |= new

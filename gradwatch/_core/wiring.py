@@ -28,7 +28,14 @@ class Weight:
 class Wiring:
     """Follows the parameters of one optimizer. A step costs a few array operations, whatever their number."""
 
-    def __init__(self, weights: Sequence[Weight], is_trainable: Callable[[int], bool]) -> None:
+    def __init__(
+        self,
+        weights: Sequence[Weight],
+        is_trainable: Callable[[int], bool],
+        has_trained: Callable[[str], bool] = lambda name: False,
+    ) -> None:
+        """`has_trained` knows of other optimizers too, which may hold the same parameters for another loss."""
+        self._has_trained = has_trained
         self._weights, self._is_trainable = weights, is_trainable
         self._root_sizes = np.sqrt([max(weight.size, 1) for weight in weights])
         self._matrices = np.array([weight.is_matrix for weight in weights], bool)
@@ -57,6 +64,7 @@ class Wiring:
     def _without_gradient(self) -> Iterator[Notice]:
         updates = self._updates if self._updates in (ABSENT_UPDATES, ZERO_UPDATES) else IDLE_UPDATES
         indices = [index for index in self._idle() if self._is_trainable(index)]
+        indices = [i for i in indices if self._largest[i] or not self._has_trained(self._weights[i].name)]
         if not indices:
             return
         names = [self._weights[index].name for index in indices]

@@ -53,13 +53,13 @@ class CheckedUpdate:
     APPLYING the phase goes back to RECORDING, until `close`.
     """
 
-    def __init__(self, checker: Checker, thorough: bool) -> None:
+    def __init__(self, checker: Checker, thorough: bool, is_budgeted: bool = False) -> None:
         self.phase = Phase.RECORDING
         self.backward_calls = 0
         self.began_late = False
         """The last update's forward pass had started before the recording did."""
         self.collectives: dict[Hashable, digests.Collective] = {}
-        self.request = Request(checker.options, (), thorough)
+        self.request = Request(checker.options, (), thorough, is_budgeted)
         self._checker = checker
         self._scope = checker.next_scope(thorough)
         self.recorder = Recorder(checker.model, self._on_pass, self._on_failure, self._scope)

@@ -137,7 +137,7 @@ class Discovery:
             run.watch.begin(int(has_stepped))
         else:
             self._add(run, parameters, origin)
-        run.watch.model.add_optimizer(optimizer)
+        run.watch.expect(optimizer)
         run.has_stepped[optimizer] = False
         self._run_of[optimizer] = run
         self._refused.remove(optimizer)

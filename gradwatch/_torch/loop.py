@@ -132,6 +132,12 @@ class TorchWatch(Watch):
         """In a distributed run only rank 0 does."""
         return not self._monitor.rank
 
+    def expect(self, optimizer: Optimizer) -> None:
+        """One that has just been made. Before the first update, the first step's check then waits for its turn."""
+        self.model.add_optimizer(optimizer)
+        if not self._monitor.optimizers:
+            self._counter.expect(self._label_of(optimizer))
+
     def adopt(self, optimizer: Optimizer) -> None:
         for each in innermost(optimizer):
             self._steps.adopt(each)
@@ -181,7 +187,8 @@ class TorchWatch(Watch):
         with self._monitor.guard("preparing a check", "check"):
             self._steps.move_inside_other_hooks()
             with unheard():
-                check = CheckedUpdate(self._checker, self._monitor.rare_checks_are_due)
+                is_budgeted = not self._monitor.options.every_n_steps
+                check = CheckedUpdate(self._checker, self._monitor.rare_checks_are_due, is_budgeted)
                 for optimizer in self._steps.adopted:
                     if self._label_of(optimizer) in self._counter.since_backward:
                         check.follow(id(optimizer), self.model.named(parameters_of(optimizer))).start()

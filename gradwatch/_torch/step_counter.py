@@ -27,6 +27,9 @@ class StepCounter:
     def is_complete(self) -> bool:
         return bool(self._stepped) and self._stepped >= self._expected
 
+    def expect(self, label: str) -> None:
+        self._expected.add(label)
+
     def count_backward(self) -> None:
         self.passes += 1
         self.since_backward.clear()

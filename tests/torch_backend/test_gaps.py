@@ -158,3 +158,41 @@ def test_a_batch_that_is_an_iterator_is_not_run_again():
             watch.forward(lambda model, batches: model(next(batches)).sum(), batches).backward()
             optimizer.step()
     assert watch.alerts and not next(batches).any()
+
+
+@pytest.mark.parametrize(("options", "is_found"), [({}, False), ({"every_n_steps": 1}, True)])
+def test_a_kernel_that_is_too_slow_to_test_holds_up_only_a_run_that_asks_for_it(options, is_found, monkeypatch):
+    monkeypatch.setattr("gradwatch._torch.checks.kernel.LONGEST_SECONDS", 0)
+    model = nn.Linear(4, 4)
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    with gradwatch.watch(model, optimizer, **options) as watch:
+        backward(model, Reversed.apply)
+        optimizer.step()
+    assert bool(watch.alerts) == is_found and any("takes too long" in each for each in watch.notices) != is_found
+
+
+def test_a_line_whose_first_calls_lead_nowhere_is_covered():
+    def loss_fn(model, batch):
+        hidden = model(batch)
+        attempts = [(hidden * scale).sin() for scale in range(1, 6)]
+        return attempts[2].sum()
+
+    assert gradwatch.check(nn.Linear(4, 4), loss_fn, torch.randn(8, 4)).coverage == 1
+
+
+class IntoSlot(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, value):
+        stages = value.new_zeros(2, *value.shape)
+        stages.data[1] = value.sin()
+        ctx.save_for_backward(value)
+        return stages
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient[1] * ctx.saved_tensors[0].cos()
+
+
+def test_a_kernel_that_writes_through_data_is_not_blamed_for_it():
+    report = gradwatch.check(nn.Linear(4, 4), lambda m, x: IntoSlot.apply(m(x)).square().sum(), torch.randn(8, 4))
+    assert not report.alerts and not report.notices and report.coverage == 1

@@ -98,3 +98,15 @@ def test_an_optimizer_that_has_stopped_stepping_is_said():
         for batch in net_batches(5):
             net_loss(model, batch).backward()
     assert codes(watch) == {"unchecked"} and "5 backward passes" in watch.notices[0]
+
+
+def test_a_head_that_another_optimizer_trains_has_its_gradient():
+    heads = nn.ModuleDict({"real": nn.Linear(4, 1), "code": nn.Sequential(nn.Linear(4, 2))})
+    optimizers = [optim.Adam(heads.parameters()), optim.SGD(heads.parameters(), 0.1)]
+    with gradwatch.watch(heads, optimizers, every_n_steps=100) as watch:
+        for _ in range(8):
+            for head, optimizer in zip(heads.values(), optimizers, strict=True):
+                optimizer.zero_grad()
+                head(torch.randn(8, 4)).square().mean().backward()
+                optimizer.step()
+    assert not watch.notices

@@ -28,6 +28,7 @@ class KernelCall:
         self._nodes, self.node = nodes, node
         self.kernel = node.kernel = Kernel(custom, plain=custom is not None, device_modes=device_modes())
         self.kernel.takes_code = any(map(callable, arguments[0]))
+        self._has_untracked_alias = False
         self._made_inside = WeakIdKeyDictionary()
         tensors = distinct(tensors_in(arguments))
         # A quantised weight's class and attributes are part of its value, so the kernel gets the very object again.
@@ -55,6 +56,8 @@ class KernelCall:
         kernel.draws |= operator.random
         kernel.communicates |= operator.communicates
         kernel.detaches |= operator.documented or operator.name in ("detach", "data", "custom_function_call")
+        self._has_untracked_alias |= operator.name == "data"
+        kernel.plain &= not (self._has_untracked_alias and operator.writes)  # the body would miss that write
         tracked = self._nodes.body is not None and any(self._nodes.edges.of(each) for each in tensors)
         kernel.computes |= tracked and not (operator.moves or operator.communicates or operator.name.endswith("_like"))
         if operator.hand_written or operator.communicates or (operator.exposes_memory and operator.name != "item"):

@@ -13,12 +13,12 @@ from gradwatch._numerics.slopes import PATH
 from gradwatch._numerics.tolerances import FLOAT32_UNIT, forward_floor
 from gradwatch._numerics.verdict import Compared
 from gradwatch._torch import operators
-from gradwatch._torch.capture.samples import has_formula
+from gradwatch._torch.capture.samples import SMALL, has_formula
 from gradwatch._torch.checks.lines import Lines
 from gradwatch._torch.localize import bundle, derivatives
 from gradwatch._torch.localize.causes import NOT_THE_DERIVATIVE, cause_at
 from gradwatch._torch.localize.reach import Bearing, blame, by_input, passed_on
-from gradwatch._torch.recording import Call, Gradients, Kind, Recording
+from gradwatch._torch.recording import Call, Gradients, Kind, Node, Recording
 from gradwatch._torch.replay.evaluate import evaluate, prepared
 from gradwatch._torch.replay.formula import judge_formula
 from gradwatch._torch.replay.paths import CPU, Path
@@ -41,6 +41,7 @@ class FiniteDifferenceCheck:
         is_due = request.thorough or request.options.wants(PATH)
         due = {node for node in reached if is_due or node not in self._lines or node.signature in self._faulty}
         calls = [call for call in recording.samples if call.node in due]
+        calls += _for_unsampled_lines(recording, due, calls)
         calls += recording.calls_of(Kind.DERIVATIVE) if is_due or None in self._faulty else []
         result, bearings = Result(), list[Bearing]()
         wrong: dict[Hashable, tuple[Cause, list[Bearing]]] = {}
@@ -73,6 +74,17 @@ class FiniteDifferenceCheck:
         result.add(self._lines.stand_in(recording, rest, bearings))
         result.add(passed_on(recording, request.names, bearings))
         return result
+
+
+def _for_unsampled_lines(recording: Recording, due: set[Node], samples: Sequence[Call]) -> list[Call]:
+    """A line's samples may all be of calls that got no gradient, as a solver's rejected steps do."""
+    sampled = {call.node.signature for call in samples}
+    small = (
+        call
+        for call in recording.calls
+        if call.node in due and call.incoming and all(each.numel() <= SMALL for each in call.inputs)
+    )
+    return list({call.node.signature: call for call in small if call.node.signature not in sampled}.values())
 
 
 def _judge(call: Call) -> list[Compared]:

@@ -1,6 +1,7 @@
 """Every `autograd.Function`, library operator, transform and compiled graph: is its backward the derivative?"""
 
 import math
+import time
 from collections.abc import Hashable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -19,10 +20,14 @@ from gradwatch._torch.localize.kernel import KernelVerdicts, judge_kernel, probe
 from gradwatch._torch.localize.reach import Bearing, blame, by_input, in_model_order, passed_on
 from gradwatch._torch.localize.recomputation import is_checkpoint
 from gradwatch._torch.recording import Call, Kind, Node, Recording
-from gradwatch._torch.replay.kernel import KernelProgram
+from gradwatch._torch.replay.kernel import KernelProgram, OutOfTime
 from gradwatch._torch.replay.sandbox import Sandbox
 from gradwatch._torch.tensors import is_finite
 
+LONGEST_SECONDS = 30.0  # for the kernels of one backward pass; a Function may hold a whole ODE solver
+_TOO_SLOW = (
+    "testing it takes too long while training waits. `gradwatch run --steps 1` or every_n_steps= takes the time."
+)
 _COMMUNICATES = "it computes while it communicates with other ranks, so it cannot be run again."
 
 
@@ -31,6 +36,7 @@ class KernelCheck:
         self._lines = Lines()
         self._probed: set[Hashable] = set()
         """Without those that failed a probe, which stay in view."""
+        self._too_slow: set[Hashable] = set()
 
     def run(self, recording: Recording, request: Request) -> Result:
         result, nodes = Result(), list[Node]()
@@ -46,10 +52,18 @@ class KernelCheck:
         bearings: list[Bearing] = []
         wrong: dict[Hashable, list[tuple[Call, KernelVerdicts]]] = {}
         sandbox = Sandbox(recording.model)
+        deadline = time.monotonic() + LONGEST_SECONDS
+        tested: set[Hashable] = set()
         with sandbox.protecting() if calls else nullcontext():
             for call in calls:
+                line = call.node.signature
+                if line in tested and time.monotonic() > deadline and not request.options.wants(PATH):
+                    result.add(self._lines.stand_in(recording, [call.node], bearings))
+                    continue
+                is_limited = request.is_budgeted and line not in tested
+                tested.add(line)
                 try:
-                    judged = self._judge(KernelProgram(call, sandbox))
+                    judged = self._judge_in_time(call, sandbox, deadline if is_limited else math.inf)
                 except NotCheckable as error:
                     self._lines.note(call.node, str(error))
                     result.add(self._lines.stand_in(recording, [call.node], bearings))
@@ -63,6 +77,17 @@ class KernelCheck:
         result.add(self._lines.stand_in(recording, [node for node in nodes if node not in recording.call_of], bearings))
         result.add(passed_on(recording, request.names, bearings))
         return result
+
+    def _judge_in_time(self, call: Call, sandbox: Sandbox, deadline: float) -> KernelVerdicts:
+        if call.node.signature in self._too_slow:
+            raise NotCheckable(_TOO_SLOW)
+        start = time.monotonic()
+        try:
+            return self._judge(KernelProgram(call, sandbox, deadline))
+        except OutOfTime:
+            if time.monotonic() - start > LONGEST_SECONDS / 2:  # or else other kernels have used the time up
+                self._too_slow.add(call.node.signature)
+            raise NotCheckable(_TOO_SLOW) from None
 
     def _judge(self, program: KernelProgram) -> KernelVerdicts:
         call, node, kernel = program.call, program.call.node, program.call.node.kernel

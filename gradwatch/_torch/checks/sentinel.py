@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -44,7 +44,7 @@ class Observation:
     notices: list[Notice] = field(default_factory=list)
 
     def note(self, is_checked: bool) -> None:
-        if self.log.names is not self.names:
+        if self.log.names is not self.names and self.log.names != self.names:
             self.log.hold(self.names)
         if not self.overflow:
             self.log.note(self.step, self.norms, is_checked)
@@ -60,7 +60,7 @@ class Sentinel:
         """At checking this optimizer's update."""
         self._spikes = Spikes()
 
-    def hold(self, model: Model, parameters: list[Tensor]) -> None:
+    def hold(self, model: Model, parameters: list[Tensor], has_trained: Callable[[str], bool]) -> None:
         self.parameters = parameters
         self.names = model.names_of(parameters)
         alternatives = {
@@ -71,7 +71,9 @@ class Sentinel:
             for name, each in zip(self.names, parameters, strict=True)
         ]
         # An empty shard has no norm, and a tensor that the model has dropped is `not_optimized`'s matter.
-        self._wiring = wiring.Wiring(weights, lambda index: parameters[index].requires_grad and weights[index].size > 0)
+        self._wiring = wiring.Wiring(
+            weights, lambda index: parameters[index].requires_grad and weights[index].size > 0, has_trained
+        )
 
     def with_gradient(self) -> list[str]:
         return [name for name, each in zip(self.names, self.parameters, strict=True) if each.grad is not None]

@@ -1,5 +1,7 @@
 """Runs a recorded kernel again: on copies, and with only training's device, dtype and strides."""
 
+import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -16,12 +18,17 @@ from gradwatch._torch.replay.sandbox import Sandbox
 from gradwatch._torch.tensors import copy_of, relative_distance, tensors_in
 
 
+class OutOfTime(Exception):
+    """Not a `NotCheckable`, which a test on the way may take for an answer."""
+
+
 class KernelProgram:
     """The kernel itself on training's path, and its recorded body in float64."""
 
-    def __init__(self, call: Call, sandbox: Sandbox) -> None:
+    def __init__(self, call: Call, sandbox: Sandbox, deadline: float = math.inf) -> None:
         """The sandbox must be `protecting` the model."""
         self.call, self._sandbox = call, sandbox
+        self._deadline = deadline
         self._has_generators = True
 
     def of_body(self, values: Sequence[Tensor], incoming: Gradients) -> tuple[list[Tensor | None], Gradients]:
@@ -63,6 +70,8 @@ class KernelProgram:
         node, kernel, sandbox = self.call.node, self.call.node.kernel, self._sandbox
         if kernel and kernel.is_graph and private.uses_cuda_graphs():
             raise NotCheckable("running a CUDA graph again would overwrite the live step's results.")
+        if time.monotonic() > self._deadline:
+            raise OutOfTime
         leaves = prepared(node, values, TRAINING)
         sandbox.stand_in = self._stand_in_for(leaves)
         sandbox.fill, sandbox.random_states, sandbox.drew = fill, node.random_states, False
@@ -111,7 +120,7 @@ class KernelProgram:
         return {slot.index: each for slot, each in slots if type(slot) is Slot and each is not None}
 
     def with_incoming(self, incoming: Gradients) -> "KernelProgram":
-        return KernelProgram(replace(self.call, incoming=incoming, outgoing=None), self._sandbox)
+        return KernelProgram(replace(self.call, incoming=incoming, outgoing=None), self._sandbox, self._deadline)
 
     @property
     def drew(self) -> bool:
