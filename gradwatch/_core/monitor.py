@@ -111,7 +111,7 @@ class Monitor:
         self.optimizers[label] = log
         return log
 
-    def has_trained(self, parameter: str) -> bool:
+    def has_had_gradient(self, parameter: str) -> bool:
         """Under any optimizer."""
         return any(parameter in log.trained_names for log in self.optimizers.values())
 
@@ -280,7 +280,7 @@ class Monitor:
             smallest_errors=dict(self._smallest_errors),
             crash=self.crash,
             unchecked_optimizers=[
-                label for label, log in self.optimizers.items() if log.trained_names and not log.checked_updates
+                label for label, log in self.optimizers.items() if log.has_trained and not log.checked_updates
             ],
             unchecked_backwards=[name for name, is_checked in self._backwards.items() if not is_checked],
         )

@@ -14,6 +14,7 @@ class OptimizerLog:
         self.label = label
         self.updates = 0
         self.checked_updates = 0
+        self.has_trained = False
         self.trained_names: set[str] = set()
         self._coverage = coverage
         self._novelty = novelty
@@ -30,6 +31,7 @@ class OptimizerLog:
         self.updates += 1
         self.checked_updates += is_checked
         if is_checked or norms.any():
+            self.has_trained = True
             self._novelty.note(step, [("optimizer", self.label)], is_checked)
         new = (norms != 0) & ~self._checked
         if not new.any():

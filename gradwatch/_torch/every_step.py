@@ -116,7 +116,7 @@ class EveryStep:
         if sentinel is None:
             sentinel = self._sentinels[optimizer] = Sentinel(self._monitor.follow(self.label_of(optimizer, listed), ()))
         seen = [self._read_oldest(sentinel, is_current=False) for _ in range(len(sentinel.unread))]
-        sentinel.hold(self._model, listed, self._monitor.has_trained)
+        sentinel.hold(self._model, listed, self._monitor.has_had_gradient)
         return seen
 
     def _read_oldest(self, sentinel: Sentinel, is_current: bool) -> Observation:
