@@ -106,7 +106,7 @@ def _add_report(parser: argparse.ArgumentParser) -> None:
     parser.description = "Prints each run's verdict, its alerts by cause, its suspicions and what was not covered."
     parser.epilog = (
         "exit status: 0 healthy, 1 alerts, 2 no run or an unreadable one, "
-        "3 no alert, but too little was checked or the run did not end well"
+        "3 no alert, but coverage is under 90%, an optimizer was never checked, or the run did not end well"
     )
     parser.add_argument("run_dir", metavar="RUN_DIR", help="a run's log directory or a folder of runs: a path or a URL")
     parser.add_argument("--json", action="store_true", help="print one JSON object")

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 
 from gradwatch._core.errors import contained
@@ -182,7 +183,8 @@ class RunLog:
 
     def _write_card(self, step: int) -> None:
         current, causes = self._summarise(), group_by_cause(self._kept_alerts)
-        words = wording.tone(current), wording.headline(current, causes), wording.key_facts(current, causes)
+        tone = wording.tone(replace(current, finished=True))  # or a suspicion would not stand out while the run lasts
+        words = tone, wording.headline(current, causes), wording.key_facts(current, causes)
         if self._step is not None:
             self._heat_map.reach(self._step)
         self._draw(step, VERDICT, partial(drawing.verdict_card, *words, self._heat_map.grid(), step))

@@ -29,9 +29,9 @@ _BY_PATH = {
 
 
 def tone(summary: Summary) -> str:
-    return (
-        "bad" if summary.alert_count else "good" if summary.verdict == "healthy" and not summary.doubts else "doubtful"
-    )
+    if summary.alert_count:
+        return "bad"
+    return "good" if summary.verdict == "healthy" and not summary.doubts else "doubtful"
 
 
 def headline(summary: Summary, causes: Sequence[AlertGroup]) -> str:
