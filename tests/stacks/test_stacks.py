@@ -30,7 +30,7 @@ def test_healthy(name, scope):
     weights, watch = train(name, RIGHT, every_n_steps=1, scope=scope, log_dir="logs")
     torch.testing.assert_close(weights, train(name, RIGHT)[0], rtol=0, atol=0)
     assert not watch.alerts
-    assert not [notice for notice in watch.notices if not (name == "keras_fit" and "update check" in notice)]
+    assert not [notice for notice in watch.notices if not (name == "keras_fit" and "how they are applied" in notice)]
     totals = json.loads(Path("logs/gradwatch/run.json").read_text())
     print(f"\n{name}, scope {scope}: coverage {totals['coverage']:.0%}", file=sys.__stderr__)
     assert totals["coverage"] > 0.9, totals["uncovered"]

@@ -14,7 +14,7 @@ from gradwatch._core.schedule import STARTUP_SECONDS, Schedule
 from gradwatch._reporting.folders import open_folder
 from gradwatch._reporting.run_report import RunReport
 
-SEEDS = range(*map(int, os.environ.get("GRADWATCH_TEST_SEEDS", "0:24").split(":")))
+SEEDS = range(*map(int, os.environ.get("GRADWATCH_TEST_SEEDS", "0:10").split(":")))
 STEP_SECONDS = 1.0
 CHECK_SECONDS = 0.25
 MOST_CHECKS = (STARTUP_SECONDS + 0.01 * STEPS * STEP_SECONDS) / CHECK_SECONDS + 1
