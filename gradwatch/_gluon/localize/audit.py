@@ -16,6 +16,8 @@ from gradwatch._numerics.verdict import Compared, Fault, Passed
 
 Judged = TypeVar("Judged", bound=Compared)
 
+ERRATIC = 100.0  # times the measured slope
+
 
 class Audit:
     def __init__(self, replay: Replay) -> None:
@@ -36,7 +38,10 @@ class Audit:
         if call in kernels.without_float64:
             derivative = self.derivatives[call] = judge_kernel(kernels, step, ends_net)
             # float64 tells a kernel that is wrong in one precision from one that is altered in all.
-            if call.is_users and derivative.cause and derivative.intent in (None, PASSES_ON):
+            is_wrong = derivative.cause and derivative.intent in (None, PASSES_ON)
+            # Garbage from a backward pass reads as noise, so its slopes show nothing.
+            is_erratic = any(each.blind and each.gap.error > ERRATIC for each in derivative.verdicts)
+            if call.is_users and (is_wrong or is_erratic):
                 kernels.suspected.add(call)
                 self._compute_again(step)
         verdicts = judge_operator(kernels, step)

@@ -28,10 +28,13 @@ def test_a_tiny_flipped_gradient_is_still_flipped():
     assert reported(gradwatch.check(net, lambda *args: loss_fn(*args) * 1e-12, batch)) == in_the_low_layer("sign_flip")
 
 
-def test_a_fault_that_returns_garbage_is_not_taken_for_rounding():
+@pytest.mark.parametrize("seed", range(4))
+def test_a_fault_that_returns_garbage_is_not_taken_for_rounding(seed):
+    draws = np.random.default_rng(seed)
+
     class Garbage(Scaled):
         def backward(self, gradient):
-            noise = nd.array(np.random.default_rng().normal(size=gradient.shape) * 1e9)
+            noise = nd.array(draws.normal(size=gradient.shape) * 1e9)
             return gradient if gradient.dtype == np.float64 else noise
 
     net, loss_fn, batch = classifier(nn.Dense(4, prefix="low_"), nn.Lambda(lambda x: Garbage(1)(x)))
