@@ -1,5 +1,7 @@
 """The comparison with another path."""
 
+import itertools
+
 import numpy as np
 import pytest
 from gluon_loops import behind_the_fault, codes, found, in_the_low_layer, reported, train
@@ -30,11 +32,11 @@ def test_a_tiny_flipped_gradient_is_still_flipped():
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_fault_that_returns_garbage_is_not_taken_for_rounding(seed):
-    draws = np.random.default_rng(seed)
+    calls = itertools.count(1000 * seed)
 
     class Garbage(Scaled):
         def backward(self, gradient):
-            noise = nd.array(draws.normal(size=gradient.shape) * 1e9)
+            noise = nd.array(np.random.default_rng(next(calls)).normal(size=gradient.shape) * 1e9)
             return gradient if gradient.dtype == np.float64 else noise
 
     net, loss_fn, batch = classifier(nn.Dense(4, prefix="low_"), nn.Lambda(lambda x: Garbage(1)(x)))
