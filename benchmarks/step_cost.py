@@ -16,7 +16,7 @@ def fixed_cost(device):
     layers = torch.nn.Sequential(*(torch.nn.LayerNorm(8) for _ in range(50))).to(device)
     loop = Loop(layers, lambda model, batch: model(batch).sin().sum(), torch.randn(4, 8, device=device))
     extra = []
-    for _ in range(15):
+    for _ in range(9):
         bare = statistics.median(loop.step() for _ in range(100))
         with loop.watched(every_n_steps=10**9) as watch:
             extra.append(statistics.median(loop.step(watch) for _ in range(100)) - bare)

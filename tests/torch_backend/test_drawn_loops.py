@@ -14,7 +14,7 @@ from gradwatch._core.schedule import STARTUP_SECONDS, Schedule
 from gradwatch._reporting.folders import open_folder
 from gradwatch._reporting.run_report import RunReport
 
-SEEDS = range(*map(int, os.environ.get("GRADWATCH_TEST_SEEDS", "0:10").split(":")))
+SEEDS = {*range(*map(int, os.environ.get("GRADWATCH_TEST_SEEDS", "0:10").split(":"))), 35}  # 35 overflows on a new line
 STEP_SECONDS = 1.0
 CHECK_SECONDS = 0.25
 MOST_CHECKS = (STARTUP_SECONDS + 0.01 * STEPS * STEP_SECONDS) / CHECK_SECONDS + 1
@@ -42,7 +42,7 @@ def state_of(training):
     return [*training.model.parameters(), *moments, torch.get_rng_state()]
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", sorted(SEEDS))
 def test_a_healthy_loop_is_unchanged_quiet_and_cheap(seed, tick, tmp_path):
     plan = draw(seed)
     expected = state_of(Training(plan).run())
@@ -55,7 +55,7 @@ def test_a_healthy_loop_is_unchanged_quiet_and_cheap(seed, tick, tmp_path):
     assert not torch.overrides.has_torch_function((torch.zeros(1),))
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", sorted(SEEDS))
 def test_a_wrong_backward_anywhere_is_an_alert(seed, tick, tmp_path):
     plan = draw(seed)
     with pytest.raises(gradwatch.GradientError) as raised:

@@ -32,17 +32,19 @@ class FiniteDifferenceCheck:
         self._lines = Lines()
         self._faulty: set[Hashable] = set()
         self._limited: set[Hashable] = set()
-        """The lines that could not be tested sharply, which count against every check's coverage."""
+        """The lines that could not be tested sharply, as on a step that overflowed. Each check tries again."""
 
     def run(self, recording: Recording, request: Request) -> Result:
         reached = [
             node for node in recording.reached(request.names) if node.kind is Kind.OPERATOR and has_formula(node)
         ]
         is_due = request.thorough or request.options.wants(PATH)
-        due = {node for node in reached if is_due or node not in self._lines or node.signature in self._faulty}
+        again = self._faulty | self._limited
+        due = {node for node in reached if is_due or node not in self._lines or node.signature in again}
         calls = [call for call in recording.samples if call.node in due]
         calls += _for_unsampled_lines(recording, due, calls)
         calls += recording.calls_of(Kind.DERIVATIVE) if is_due or None in self._faulty else []
+        self._limited -= {call.node.signature for call in calls}
         result, bearings = Result(), list[Bearing]()
         wrong: dict[Hashable, tuple[Cause, list[Bearing]]] = {}
         for call in sorted(calls, key=lambda call: -call.node.order):
