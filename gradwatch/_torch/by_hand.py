@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from gradwatch._core.patch import patch
 from gradwatch._core.replaying import is_replaying
 from gradwatch._torch import devices, private
+from gradwatch._torch.capture.edges import walk
 from gradwatch._torch.capture.intercept import is_own_work, unheard
 from gradwatch._torch.loop import TorchWatch
 
@@ -116,17 +117,8 @@ def _is_looked_at(number: int) -> bool:
 
 
 def _leaves(roots: Sequence[Any]) -> list[Tensor]:
-    waiting = [root.grad_fn for root in roots if isinstance(root, Tensor) and root.grad_fn]
-    seen = set(waiting)
-    leaves = []
-    while waiting:
-        node = waiting.pop()
-        if node.name() == "torch::autograd::AccumulateGrad":
-            leaves.append(node.variable)  # type: ignore[attr-defined]
-        new = [each for each in dict.fromkeys(edge[0] for edge in node.next_functions) if each and each not in seen]
-        seen.update(new)
-        waiting += new
-    return leaves
+    nodes = walk(root.grad_fn for root in roots if isinstance(root, Tensor))
+    return [node.variable for node in nodes if node.name() == "torch::autograd::AccumulateGrad"]  # type: ignore[attr-defined]
 
 
 def _is_readable(leaf: Tensor) -> bool:

@@ -127,11 +127,6 @@ class TorchWatch(Watch):
         self._release.atexit = False
         self._at_exit = atexit.register(partial(_close_at_exit, weakref.ref(self), monitor))
 
-    @property
-    def writes(self) -> bool:
-        """In a distributed run only rank 0 does."""
-        return not self._monitor.rank
-
     def expect(self, optimizer: Optimizer) -> None:
         """One that has just been made. Before the first update, the first step's check then waits for its turn."""
         self.model.add_optimizer(optimizer)
