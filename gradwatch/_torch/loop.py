@@ -31,6 +31,7 @@ from gradwatch._torch.checks.sentinel import UNCHANGED_STEPS, Unoptimized
 from gradwatch._torch.distributed.exchange import Exchange, current_rank
 from gradwatch._torch.distributed.ranks import Ranks
 from gradwatch._torch.every_step import EveryStep
+from gradwatch._torch.follower_table import FOLLOWERS
 from gradwatch._torch.model import Model, parameters_of
 from gradwatch._torch.replay.rerun import MicroBatch, own_copy
 from gradwatch._torch.step_counter import StepCounter
@@ -119,6 +120,9 @@ class TorchWatch(Watch):
             # Rank 0 checks what is new on its own, and must not act on that before the others have heard.
             if self._run.every_step.acts_only_at_checks:
                 monitor.schedule.follows_novelty = False
+        self._run.followers = [kind(self.model, monitor) for kind in FOLLOWERS]
+        for follower in self._run.followers:
+            self.on_close.callback(follower.close)
         self._graphs = Graphs()
         self._steps = Steps(self, optimizers)
         for undo in (self._graphs.close, self._steps.close, self._run.every_step.norms.close):
@@ -171,6 +175,8 @@ class TorchWatch(Watch):
             self._is_planned = is_due and self._monitor.schedule.is_planned
             if self._run.buffers and self._step != self._begun:
                 self._run.buffers.save()
+        if self._step != self._begun:
+            self._run.tell_followers(lambda follower: follower.begin_step(self._step))
         self._begun = self._step
         if not is_due:
             self._close_check()
@@ -230,6 +236,7 @@ class TorchWatch(Watch):
         check = self._check
         with self._monitor.guard("looking at the graph"):
             self._run.graphs[self._graphs.of(roots)] = check is not None and check.recorder.is_open
+        self._run.tell_followers(lambda follower: follower.before_backward(roots))
         if check:
             self._follow_gradients(check, check.before_backward)
         try:

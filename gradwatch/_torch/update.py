@@ -1,6 +1,7 @@
 """What gradwatch does at one call of an optimizer, on a checked step or not: read, check, agree, act."""
 
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,6 +23,7 @@ from gradwatch._torch.checks.sentinel import Observation
 from gradwatch._torch.distributed import digests
 from gradwatch._torch.distributed.ranks import Message, Ranks
 from gradwatch._torch.every_step import EveryStep
+from gradwatch._torch.followers import Follower
 from gradwatch._torch.model import Model
 
 MOST_ATTEMPTS = 3
@@ -51,6 +53,16 @@ class Run:
     saw_other_thread: bool = False
     """It has run a backward pass since the last update."""
     wrappers: list[Any] | None = None
+    followers: list[Follower] = field(default_factory=list)
+
+    def tell_followers(self, tell: Callable[[Follower], Result | None]) -> list[Result]:
+        """One that fails does not keep the others from hearing."""
+        results = []
+        for follower in self.followers:
+            with self.monitor.guard("following the loop"):
+                if result := tell(follower):
+                    results.append(result)
+        return results
 
 
 @dataclass
@@ -97,6 +109,8 @@ class Update:
             with monitor.guard("checking a step", "check"):
                 result = self._check_gradients(self.check)
             monitor.schedule.charge(self.check.take_seconds())
+        for followed in run.tell_followers(lambda follower: follower.before_update(self)):
+            result.add(followed)
         outcomes, run.waiting = run.waiting, []
         with monitor.guard("following the gradient norms"):
             self._note_what_ran()
@@ -218,6 +232,8 @@ class Update:
         if self.check:
             with monitor.guard("checking the update", "check"):
                 self._keep(self.check.check_applied(evaluations))
+        for result in self.run.tell_followers(lambda follower: follower.after_update(self)):
+            self._keep(result)
 
     def _keep(self, result: Result) -> None:
         """What calls for an action waits for the next update."""

@@ -1,0 +1,32 @@
+"""What follows the loop on every step, checked or not, and keeps state of its own."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from gradwatch._core.checks import Result
+from gradwatch._core.monitor import Monitor
+from gradwatch._torch.model import Model
+
+if TYPE_CHECKING:
+    from gradwatch._torch.update import Update
+
+
+class Follower:
+    """The methods stand in the order of a step. On a step where it has no work, each must return at once."""
+
+    def __init__(self, model: Model, monitor: Monitor) -> None:
+        self.model = model
+        self.monitor = monitor
+
+    def begin_step(self, step: int) -> None:
+        """Before its first forward pass."""
+
+    def before_backward(self, roots: Sequence[Any]) -> None: ...
+
+    def before_update(self, update: "Update") -> Result | None:
+        """What it returns joins the update's outcome."""
+
+    def after_update(self, update: "Update") -> Result | None:
+        """What it returns acts at the next update."""
+
+    def close(self) -> None: ...
