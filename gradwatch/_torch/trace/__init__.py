@@ -1,0 +1,1 @@
+"""Traces a run's first updates, for `gradwatch compare`."""
