@@ -1,11 +1,14 @@
 """What training has done that checks have missed, and when it is likely to do that again."""
 
 import enum
+from collections import deque
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 
 READY_CHECKS = 32  # after something without a known period; what has not come back by then may never
 MISSED_PERIODS = 3
+REMEMBERED_GAPS = 4
 MOST_AWAITED = 64
 MOST_REMEMBERED = 100_000
 
@@ -19,25 +22,24 @@ class Chance(enum.IntEnum):
 @dataclass
 class _Sightings:
     last_step: int
-    period: int | None = None
-    """The steps between the last two sightings."""
-    is_regular: bool = False
+    gaps: deque[int] = field(default_factory=partial(deque, maxlen=REMEMBERED_GAPS))
+    """The steps between the last sightings. They vary where tasks of different periods share an optimizer."""
     checks_since: int = 0
     checked_at: int | None = None
 
     def seen_at(self, step: int) -> None:
         if step > self.last_step:
-            self.is_regular = self.period in (None, step - self.last_step)
-            self.period = step - self.last_step
+            self.gaps.append(step - self.last_step)
         self.last_step = step
         self.checks_since = 0
 
     def chance_at(self, step: int) -> Chance:
-        if self.period:
-            periods, rest = divmod(step - self.last_step, self.period)
-            if not rest and 0 < periods <= MISSED_PERIODS:
+        if self.gaps:
+            waited = step - self.last_step
+            periods, rest = divmod(waited, self.gaps[-1])
+            if waited in self.gaps or (not rest and 0 < periods <= MISSED_PERIODS):
                 return Chance.LIKELY
-            if self.is_regular and not periods:
+            if not periods and len(set(self.gaps)) == 1:
                 return Chance.NONE
         return Chance.POSSIBLE if self.checks_since < READY_CHECKS else Chance.NONE
 
