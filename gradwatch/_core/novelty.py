@@ -75,6 +75,10 @@ class Novelty:
         for sightings in self._awaited.values():
             sightings.checks_since += 1
 
+    @property
+    def awaits_any(self) -> bool:
+        return bool(self._awaited)
+
     def chance_at(self, step: int) -> Chance:
         """That this step does something that is awaited."""
         return max((each.chance_at(step) for each in self._awaited.values()), default=Chance.NONE)

@@ -61,17 +61,21 @@ class Schedule:
 
     def expects_news(self, step: int) -> bool:
         """Whether the step may do what no check has seen, and the budget allows for finding out."""
-        balance = self._balance()
-        if not self.follows_novelty or balance < -STARTUP_SECONDS:
+        if not (self.follows_novelty and self.novelty.awaits_any) or self._is_in_debt:
             return False
         chance = self.novelty.chance_at(step)
         if chance is Chance.POSSIBLE:
-            return balance + ROUTINE_SHARE * STARTUP_SECONDS >= self._last_cost
+            return self._balance() + ROUTINE_SHARE * STARTUP_SECONDS >= self._last_cost
         return chance is Chance.LIKELY
 
     @property
     def is_overspent(self) -> bool:
-        return not self._interval and self._balance() < -STARTUP_SECONDS
+        """Whether checks must wait. Those that `every_n_steps` asks for never do."""
+        return not self._interval and self._is_in_debt
+
+    @property
+    def _is_in_debt(self) -> bool:
+        return self._balance() < -STARTUP_SECONDS
 
     def demand(self) -> None:
         """Makes the next step a checked one."""

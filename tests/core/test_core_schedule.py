@@ -76,6 +76,11 @@ def test_a_known_period_is_aimed_at():
     assert [step for step in checked if step > 500] == [700]
 
 
+def test_a_period_that_varies_is_aimed_at():
+    news = {step for start in range(300, 2000, 201) for step in (start, start + 100)}
+    assert news & set(Run(step=0.001, check=0.5).steps(range(2000), news=news))
+
+
 def test_what_never_comes_back_is_not_awaited_for_ever():
     extra = set(Run(0.001, 0.001).steps(range(100), news={20})) - set(Run(0.001, 0.001).steps(range(100)))
     assert 21 in extra and len(extra) <= READY_CHECKS + 2
