@@ -25,14 +25,17 @@ class OptimizerLog:
         self.names = names
         self._trained = np.zeros(len(names), bool)
         self._checked = np.zeros(len(names), bool)
+        self._are_all_checked = False
 
     def note(self, step: int, norms: NDArray[np.float64], is_checked: bool) -> None:
         """One update's gradient norms, with zero where there is no gradient."""
         self.updates += 1
         self.checked_updates += is_checked
-        if is_checked or norms.any():
+        if is_checked or np.count_nonzero(norms):
             self.has_trained = True
             self._novelty.note(step, [("optimizer", self.label)], is_checked)
+        if self._are_all_checked:
+            return
         new = (norms != 0) & ~self._checked
         if not new.any():
             return
@@ -42,6 +45,7 @@ class OptimizerLog:
         self._trained |= new
         if is_checked:
             self._checked |= new
+            self._are_all_checked = bool(self._checked.all())
             names = self._names_at(new)
         else:
             names = [self.names[int(new.argmax())]]  # one stands for those that train with it

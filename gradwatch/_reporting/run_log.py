@@ -3,8 +3,8 @@
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -52,6 +52,7 @@ class RunLog:
         self._alert_tables, self._statuses = Thinning(DENSE_ALERT_TABLES), Thinning(DENSE_STATUSES)
         self._tabled_step, self._tabled = -1, list[Alert]()
         self._step: int | None = None
+        self._readings: list[tuple[int, Mapping[str, float]]] = []
         self._shown: tuple[str, int, int] | None = None
         self._tending_due = self._summary_due = -math.inf
         with self._contained():
@@ -72,11 +73,12 @@ class RunLog:
             self._write_summary()
 
     def sentinel(self, step: int, values: Mapping[str, float]) -> None:
-        with self._contained():
-            self._reach(step)
-            self._curves.sentinel(step, values)
-            if (now := time.monotonic()) >= self._tending_due:
-                self._tend(now)
+        """Readings of fast steps wait, since one written alone costs several times as much as one among others."""
+        self._readings.append((step, values))
+        if (now := time.monotonic()) >= self._tending_due or values["nonfinite"]:
+            with self._contained():
+                if now >= self._tending_due:
+                    self._tend(now)
 
     def suspicion(self, notice: Notice, is_new: bool) -> None:
         with self._contained():
@@ -212,8 +214,16 @@ class RunLog:
             with tolerated("passing scalars to the trainer's loggers", "Training and checks go on.", self._report):
                 self._mirror(step, events.tagged(values))
 
-    def _contained(self) -> AbstractContextManager[None]:
-        return contained("writing the logs", self._report)
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        """Whatever is written comes after the readings that have waited."""
+        readings, self._readings = self._readings, []
+        with contained("writing the gradient norms", self._report):
+            for step, values in readings:
+                self._reach(step)
+                self._curves.sentinel(step, values)
+        with contained("writing the logs", self._report):
+            yield
 
 
 def _standing(current: Summary) -> tuple[str, int, int]:
