@@ -228,7 +228,6 @@ class Transfer:
     """A small tensor on its way to the host. Once it `has_arrived`, reading it waits for nothing."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.immediate = tensor.is_cpu
         self._tensor = tensor.to("cpu", non_blocking=True)
         self._copied = None if tensor.is_cpu else torch.accelerator.current_stream(tensor.device).record_event()
 

@@ -3,6 +3,7 @@
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import cache
 from operator import is_
 from typing import Any, TypeVar
 
@@ -42,6 +43,7 @@ class EveryStep:
         self._labels: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._local_norms: unrecorded.LocalNorms | None = None
         self._devices = [devices.CPU]
+        self._generator_of = cache(devices.generator)
         self._nans = 0
         self._find_devices()
 
@@ -65,7 +67,7 @@ class EveryStep:
     def run_micro_batch(self, part: MicroBatch, live: Callable[[], Value], is_checked: bool) -> Value:
         reruns_spikes = self._monitor.options.rerun_spikes
         with self._monitor.guard("noting a micro-batch"):
-            part.random_states = {device: devices.generator(device).get_state() for device in self._devices}
+            part.random_states = {device: self._generator_of(device).get_state() for device in self._devices}
             if reruns_spikes and self._local_norms is None:
                 with private.without_function_modes():
                     self._local_norms = unrecorded.LocalNorms(self._model.parameters())
@@ -100,10 +102,10 @@ class EveryStep:
         reading = self.norms.read(listed, scaler.scale if scaled and scaler else None)
         micro_batches = self.micro_batches if len(unread) < KEPT_LATE_STEPS else ()
         unread.append(Observation(step, reading, scaler, micro_batches, sentinel.log, sentinel.names))
-        at_once = at_once or self.acts or reading.transfer.immediate
+        at_once = at_once or self.acts or reading.transfer is None
         # Ranks must all read at the same step, so they cannot go by what their own device has finished.
         waits = at_once or self._monitor.rank is not None
-        while len(unread) > (0 if at_once else 1) and (waits or unread[0].reading.transfer.has_arrived):
+        while len(unread) > (0 if at_once else 1) and (waits or unread[0].has_arrived):
             seen.append(self._read_oldest(sentinel, is_current=len(unread) == 1))
         return seen
 
@@ -120,7 +122,7 @@ class EveryStep:
         return seen
 
     def _read_oldest(self, sentinel: Sentinel, is_current: bool) -> Observation:
-        if not (transfer := sentinel.unread[0].reading.transfer).immediate:
+        if transfer := sentinel.unread[0].reading.transfer:
             with self._monitor.schedule.waiting():
                 transfer.wait()
         seen = sentinel.read(is_current)

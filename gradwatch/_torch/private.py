@@ -154,9 +154,13 @@ def norms(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Sequence[Tens
     return torch._foreach_norm(list(tensors), 2, dtype=dtype)
 
 
-def concatenated(tensors: Sequence[Tensor]) -> Tensor:
-    """Flattens and joins them in one call."""
-    return cast(Tensor, torch._utils._flatten_dense_tensors(tensors))
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def without_autograd() -> AbstractContextManager[None]:
+    """Unlike `no_grad` it also leaves out version counters, which halves the time of a tiny copy."""
+    return cast(AbstractContextManager[None], torch._C._AutoDispatchBelowADInplaceOrView())
 
 
 def in_backward() -> bool:

@@ -2,12 +2,13 @@
 
 import math
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, compress, count
 from operator import attrgetter, is_not, sub
-from typing import Any
+from types import NoneType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,30 +21,58 @@ from gradwatch._torch import devices, private
 from gradwatch._torch.tensors import local_part
 
 SMALL_TOTAL = 2**16  # numbers in all gradients; up to here a call of torch for each costs more than a copy of all
+KEPT_BUFFERS = 16
 _gradient = attrgetter("grad")
 _device = attrgetter("device")
 _format = attrgetter("device", "dtype")
-_plainness = attrgetter("is_cpu", "layout", "dtype")
-_PLAIN = True, torch.strided, torch.float32
+_shape = attrgetter("shape")
+_is_cpu = attrgetter("is_cpu")
+_layout = attrgetter("layout")
 _is_present = partial(is_not, None)
 
 
-@dataclass(frozen=True)
-class Reading:
-    present: list[bool]
-    """For each parameter, whether it has a gradient."""
-    transfer: devices.Transfer
+class Reading(NamedTuple):
+    present: list[bool] | None
+    """For each parameter, whether it has a gradient. None if all have."""
+    values: NDArray[np.float64] | devices.Transfer
+    """The norms of those that have. They may be on their way from an accelerator."""
     order: list[int] | None = None
     """Where each gradient's norm is, if clipping computed them."""
 
+    @property
+    def transfer(self) -> devices.Transfer | None:
+        return self.values if isinstance(self.values, devices.Transfer) else None
+
     def norms(self) -> NDArray[np.float64]:
         """With zero for an absent gradient."""
-        values = np.array(self.transfer.wait().tolist())
-        if self.order is None and len(values) == len(self.present):
+        values = _as_array(self.values.wait()) if isinstance(self.values, devices.Transfer) else self.values
+        if self.order is not None:
+            values = values[self.order]
+        if self.present is None:
             return values
         norms = np.zeros(len(self.present))
-        norms[self.present] = values if self.order is None else values[self.order]
+        norms[self.present] = values
         return norms
+
+
+class _Packed:
+    """One float64 buffer for a list of small gradients, whose norms then take four calls in all."""
+
+    def __init__(self, shapes: list[torch.Size]) -> None:
+        self.shapes = shapes
+        sizes = [shape.numel() for shape in shapes]
+        self._starts = np.array([0, *accumulate(sizes[:-1])])
+        self._array = np.empty(sum(sizes))
+        with torch.inference_mode(False):
+            self._flat = torch.from_numpy(self._array)
+            self._views = [part.view(shape) for part, shape in zip(self._flat.split(sizes), shapes, strict=True)]
+
+    def norms(self, gradients: list[Tensor]) -> NDArray[np.float64]:
+        with private.without_autograd():
+            private.copy_each(self._views, gradients)
+            self._flat.mul_(self._flat)
+        squares: NDArray[np.float64] = np.add.reduceat(self._array, self._starts)
+        return np.sqrt(squares)
 
 
 class Norms:
@@ -51,6 +80,7 @@ class Norms:
 
     def __init__(self) -> None:
         self._clipped: tuple[dict[int, int], list[int], Tensor] | None = None
+        self._buffers: deque[_Packed] = deque(maxlen=KEPT_BUFFERS)
         self._streams: dict[torch.device, devices.SideStream] = {}
         self._read_beside: tuple[list[Tensor], list[int]] | None = None
         """The gradients that a side stream is reading, and their versions."""
@@ -87,14 +117,18 @@ class Norms:
     def read(self, parameters: Sequence[Tensor], scale: Callable[[Tensor], Tensor] | None) -> Reading:
         """With `scale`, the gradients still carry the factor that it multiplies by."""
         gradients = list(map(_gradient, parameters))
-        present = list(map(_is_present, gradients))
-        gradients = list(compress(gradients, present))
+        kinds = set(map(type, gradients))
+        present = None
+        if NoneType in kinds:
+            kinds.remove(NoneType)
+            present = list(map(_is_present, gradients))
+            gradients = list(compress(gradients, present))
         if not gradients:
-            return Reading(present, devices.Transfer(torch.zeros(0, device="cpu")))
+            return Reading(present, np.zeros(0))
         if self._clipped and not scale and (order := self._order_in_clipping(gradients)):
-            return Reading(present, devices.Transfer(self._clipped[2]), order)
-        if not scale and (norms := _norms_of_small(gradients)) is not None:
-            return Reading(present, devices.Transfer(norms))
+            return Reading(present, _to_host(self._clipped[2]), order)
+        if not scale and kinds == {Tensor} and (packed := self._buffer_for(gradients)):
+            return Reading(present, packed.norms(gradients))
         device = gradients[0].device
         stream = self._streams.get(device) or self._streams.setdefault(device, devices.SideStream(device))
         # An optimizer that is given scaled gradients unscales them in place. Another device's are not on this stream.
@@ -103,7 +137,23 @@ class Norms:
         with torch.no_grad(), stream.reading(gradients, beside):
             norms = _norms(gradients)
             norms = norms / scale(torch.ones((), device=norms.device)) if scale else norms
-            return Reading(present, devices.Transfer(norms))
+            return Reading(present, _to_host(norms))
+
+    def _buffer_for(self, gradients: list[Tensor]) -> _Packed | None:
+        """None unless they are few numbers, and dense real ones on the CPU."""
+        if not all(map(_is_cpu, gradients)) or set(map(_layout, gradients)) != {torch.strided}:
+            return None
+        if any(map(Tensor.is_complex, gradients)):
+            return None
+        shapes = list(map(_shape, gradients))
+        for packed in self._buffers:
+            if packed.shapes == shapes:
+                return packed
+        sizes = list(map(torch.Size.numel, shapes))
+        if sum(sizes) > SMALL_TOTAL or not all(sizes):
+            return None
+        self._buffers.appendleft(_Packed(shapes))
+        return self._buffers[0]
 
     def _order_in_clipping(self, gradients: list[Tensor]) -> list[int] | None:
         """None unless these were all clipped, and clipping was the only write to them."""
@@ -122,24 +172,23 @@ class Norms:
         if self._read_beside:
             (gradients, versions), self._read_beside = self._read_beside, None
             self._is_overwritten = list(map(private.version_of, gradients)) != versions
+        if not self._streams:
+            return 0.0
         for stream in self._streams.values():
             stream.join()
         return math.fsum(stream.delay() for stream in self._streams.values())
 
 
-def _norms_of_small(gradients: list[Tensor]) -> Tensor | None:
-    """None unless they are few numbers, and plain ones on the CPU."""
-    if set(map(type, gradients)) != {Tensor} or set(map(_plainness, gradients)) != {_PLAIN}:
-        return None
-    sizes = list(map(Tensor.numel, gradients))
-    if sum(sizes) > SMALL_TOTAL or not all(sizes):
-        return None
-    squares = np.square(private.concatenated(gradients).numpy(force=True), dtype=np.float64)
-    return torch.from_numpy(np.sqrt(np.add.reduceat(squares, [0, *accumulate(sizes[:-1])])))
+def _as_array(norms: Tensor) -> NDArray[np.float64]:
+    return np.array(norms.tolist())
+
+
+def _to_host(norms: Tensor) -> NDArray[np.float64] | devices.Transfer:
+    return _as_array(norms) if norms.is_cpu else devices.Transfer(norms)
 
 
 def _norms(gradients: list[Tensor]) -> Tensor:
-    if set(map(type, gradients)) != {Tensor} or set(map(attrgetter("layout"), gradients)) != {torch.strided}:
+    if set(map(type, gradients)) != {Tensor} or set(map(_layout, gradients)) != {torch.strided}:
         gradients = list(map(local_part, gradients))
     formats = set(map(_format, gradients))
     if formats == {(devices.CPU, torch.float32)} and all(map(Tensor.is_contiguous, gradients)):

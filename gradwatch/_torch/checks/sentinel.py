@@ -4,7 +4,6 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -35,13 +34,17 @@ class Observation:
     names: list[str]
     is_current: bool = False
     """It is read before its update, not a step later."""
-    norms: NDArray[np.float64] = field(default_factory=partial(np.zeros, 0))
+    norms: NDArray[np.float64] = field(init=False)
     norm: float = 0.0
     spoiled: list[str] = field(default_factory=list)
     overflow: bool = False
     """The loss scaler skips the update."""
     spike: Notice | None = None
     notices: list[Notice] = field(default_factory=list)
+
+    @property
+    def has_arrived(self) -> bool:
+        return self.reading.transfer is None or self.reading.transfer.has_arrived
 
     def note(self, is_checked: bool) -> None:
         if self.log.names is not self.names and self.log.names != self.names:
@@ -81,7 +84,7 @@ class Sentinel:
     def read(self, is_current: bool) -> Observation:
         seen = self.unread.popleft()
         norms, seen.is_current = seen.reading.norms(), is_current
-        seen.norm = math.sqrt(float(norms @ norms))
+        seen.norm = math.hypot(*norms.tolist())
         if not math.isfinite(seen.norm) and is_current and seen.reading.order is None:
             norms = self._exact_norms()  # the squares of finite values can overflow
             seen.norm = math.hypot(*norms)
@@ -90,7 +93,7 @@ class Sentinel:
             seen.spoiled = list(dict.fromkeys(self.names[index] for index in np.flatnonzero(~np.isfinite(norms))))
             seen.overflow = bool(seen.scaler and seen.scaler.get_scale() > COLLAPSED_SCALE)
         else:
-            seen.notices = self._wiring.observe(norms, np.array(seen.reading.present))
+            seen.notices = self._wiring.observe(norms, np.array(seen.reading.present or True))
             if factor := self._spikes.factor(seen.norm):
                 seen.spike = spike_notice(seen.step, factor, self.names, norms)
         return seen
