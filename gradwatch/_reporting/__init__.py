@@ -12,8 +12,9 @@ from gradwatch._reporting.bundles import Bundles
 from gradwatch._reporting.folders import Folder, is_url, open_folder
 from gradwatch._reporting.notifications import validate as validate_notify
 from gradwatch._reporting.run_log import RunLog
+from gradwatch._reporting.trackers import end_tracked_runs
 
-__all__ = ["bundles_in", "new_run_directory", "open_logs", "open_monitor", "validate_notify"]
+__all__ = ["bundles_in", "end_tracked_runs", "new_run_directory", "open_logs", "open_monitor", "validate_notify"]
 
 LogDirectory = str | os.PathLike[str]
 """A path, or an fsspec URL."""

@@ -21,7 +21,7 @@ from gradwatch._core.policy import logger
 from gradwatch._core.records import GradientError, Notice
 from gradwatch._core.runs import Origin, Run, Running
 from gradwatch._core.watch import Watch
-from gradwatch._reporting import open_logs
+from gradwatch._reporting import end_tracked_runs, open_logs
 from gradwatch._run import ending
 from gradwatch._run.board import Board
 from gradwatch._run.job import Job
@@ -181,6 +181,7 @@ class Process:
         for run in self.open:
             self._quota.say_what_is_missing(run)
         self.finish_all(None)
+        end_tracked_runs(self._say)
         ending.flush_streams()
         self._post_progress(is_done=True)
         while os.path.isdir(self._job.board) and ending.is_alive(self._job.command):
