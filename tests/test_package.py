@@ -1,10 +1,12 @@
 """The package as users get it, and the code in its manual."""
 
+import ast
 import os
 import re
 import shutil
 import subprocess
 import sys
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
@@ -20,8 +22,24 @@ def code_in(page):
 
 
 def test_importing_it_imports_no_framework():
-    code = "import sys, gradwatch; print(*{'torch', 'mxnet', 'lightning', 'matplotlib'} & set(sys.modules))"
+    code = "import sys, gradwatch; print(*{'torch', 'mxnet', 'lightning', 'wandb', 'mlflow'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+def test_the_dependencies_are_what_it_imports():
+    imported = set()
+    for file in ROOT.glob("gradwatch/**/*.py"):
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                modules = [node.module] if isinstance(node, ast.ImportFrom) else [each.name for each in node.names]
+                imported.update(module.partition(".")[0] for module in modules)
+    optional = {"torch", "mxnet", "apprise"}
+    required = imported - {"gradwatch", *sys.stdlib_module_names, *optional}
+    listed = re.search(r"^dependencies = \[(.*?)]", (ROOT / "pyproject.toml").read_text(), re.M | re.S)[1]
+    declared = set(re.findall(r'"([\w-]+)', listed))
+    installed = packages_distributions()
+    assert {module for module, names in installed.items() if declared & set(map(str.lower, names))} >= required
+    assert declared <= {name.lower() for module in required for name in installed[module]}
 
 
 def test_a_string_is_no_boolean():
