@@ -37,7 +37,8 @@ class _Sightings:
         if self.gaps:
             waited = step - self.last_step
             periods, rest = divmod(waited, self.gaps[-1])
-            if waited in self.gaps or (not rest and 0 < periods <= MISSED_PERIODS):
+            is_usual = waited in self.gaps or waited - 1 in self.gaps  # it may be one step late
+            if is_usual or (not rest and 0 < periods <= MISSED_PERIODS):
                 return Chance.LIKELY
             if not periods and len(set(self.gaps)) == 1:
                 return Chance.NONE
