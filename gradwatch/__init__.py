@@ -10,21 +10,31 @@ __all__ = [
     "GradientWarning",
     "Notice",
     "Report",
+    "RunComparison",
     "Skipped",
     "Watch",
     "check",
+    "compare",
     "is_replaying",
     "watch",
 ]
 
 if TYPE_CHECKING:
     from gradwatch._api import check, watch
+    from gradwatch._compare import RunComparison, compare
     from gradwatch._core.records import Alert, Comparison, GradientError, GradientWarning, Notice, Report, Skipped
     from gradwatch._core.replaying import is_replaying
     from gradwatch._core.watch import Watch
 else:
     # Lazy, because `gradwatch run` must not import NumPy before the script has set the variables that it reads.
-    _HOMES = {"check": "_api", "watch": "_api", "is_replaying": "_core.replaying", "Watch": "_core.watch"}
+    _HOMES = {
+        "check": "_api",
+        "watch": "_api",
+        "is_replaying": "_core.replaying",
+        "Watch": "_core.watch",
+        "compare": "_compare",
+        "RunComparison": "_compare",
+    }
 
     def __getattr__(name: str) -> object:
         if name not in __all__:

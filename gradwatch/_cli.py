@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, TextIO
 
 if TYPE_CHECKING:
     from gradwatch._reporting.folders import Folder, Location
-    from gradwatch._reporting.run_report import RunReport
 
 EXIT_STATUS = {"alerts": 1, "unchecked": 3, "healthy": 0}  # the worst first
+COMPARE_STATUS = {"same": 0, "differs": 1, "incomparable": 2}
 DOUBTFUL = 1
 UNREADABLE = 2  # as for argparse's own errors
 
@@ -25,6 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_report(commands.add_parser("report", help="say whether a run's gradients were right"))
     _add_run(commands.add_parser("run", help="watch a script that was not edited", allow_abbrev=False))
+    _add_compare(commands.add_parser("compare", help="say where two runs first differ by more than rounding"))
     parsed = parser.parse_args(arguments)
     return int(parsed.command(parsed))
 
@@ -46,6 +47,7 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     )
     option("--log-dir", metavar="DIR", help="a path or a URL (a new folder under runs/)")
     option("--notify", action="append", metavar="URL", help="an Apprise URL, or env:NAME")
+    option("--no-trace", dest="trace", action="store_false", help="leave no trace for gradwatch compare")
     bundles = partial(parser.add_mutually_exclusive_group().add_argument, dest="repro_bundles", default=True)
     bundles("--no-repro-bundles", action="store_false", help="write no repro bundles")
     bundles("--bundle-data", action="store_const", const="data", help="let repro bundles hold training data")
@@ -102,6 +104,34 @@ def _complaint_about(script: str) -> str | None:
     return f"there is no script {script}"
 
 
+def _add_compare(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Compares the traces of two runs' first updates. It needs neither PyTorch nor MXNet."
+    parser.epilog = "exit status: 0 the same up to rounding, 1 they differ, 2 incomparable or unreadable"
+    parser.add_argument("a", metavar="A", help="a run's log directory: a path or a URL")
+    parser.add_argument("b", metavar="B", help="the other run's")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--html", metavar="FILE", help="also write one self-contained page")
+    parser.set_defaults(command=_compare)
+
+
+def _compare(parsed: argparse.Namespace) -> int:
+    from gradwatch._compare import compare, page
+    from gradwatch._core.errors import NotCheckable
+    from gradwatch._reporting.text import printable
+
+    try:
+        result = compare(parsed.a, parsed.b)
+        if parsed.html is not None:
+            _write_page(page.render(result), parsed.html)
+    except (OSError, ValueError, NotCheckable) as error:
+        print(f"gradwatch: {printable(str(error))}", file=sys.stderr)
+        return UNREADABLE
+    _print(json.dumps(result.as_json(), indent=2) if parsed.json else str(result), sys.stdout)
+    if parsed.html is not None:
+        print(f"gradwatch: wrote {printable(parsed.html)}", file=sys.stderr)
+    return COMPARE_STATUS[result.verdict]
+
+
 def _add_report(parser: argparse.ArgumentParser) -> None:
     parser.description = "Prints each run's verdict, its alerts by cause, its suspicions and what was not covered."
     parser.epilog = (
@@ -140,6 +170,7 @@ def _report(
     as_json: bool = False,
 ) -> int:
     from gradwatch._core.errors import NotCheckable
+    from gradwatch._reporting import page
     from gradwatch._reporting.run_report import RunReport
     from gradwatch._reporting.stored import FORMAT_VERSION
     from gradwatch._reporting.text import printable
@@ -147,7 +178,7 @@ def _report(
     try:
         runs = [RunReport.read(folder) for folder in find()]
         if html is not None:
-            _write_page(runs, Path(html).expanduser())
+            _write_page(page.render(runs), html)
     except (OSError, ValueError, NotCheckable) as error:
         print(f"gradwatch: {printable(str(error))}", file=errors)
         return UNREADABLE
@@ -172,11 +203,10 @@ def _print(text: str, output: TextIO) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), output.fileno())  # Python flushes again at exit
 
 
-def _write_page(runs: Sequence["RunReport"], file: Path) -> None:
+def _write_page(content: str, location: "Location") -> None:
     from gradwatch._core.errors import foreign
-    from gradwatch._reporting import page
 
-    content = page.render(runs).encode()
+    file = Path(location).expanduser()
     with foreign(f"writing {file}"):
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(content)
+        file.write_bytes(content.encode())

@@ -33,6 +33,7 @@ class OptionKeywords(TypedDict, total=False):
     repro_bundles: bool | Literal["data"]
     notify: str | Sequence[str] | None
     rerun_spikes: bool
+    trace: bool
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Options:
     repro_bundles: bool | Literal["data"] = True
     notify: str | Sequence[str] | None = field(default=None, repr=False)  # URLs hold secrets
     rerun_spikes: bool = False
+    trace: bool = True
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
@@ -73,6 +75,8 @@ class Options:
             raise TypeError(f"repro_bundles must be True, False or 'data', not {self.repro_bundles!r}")
         if self.rerun_spikes not in (True, False, None):
             raise TypeError(f"rerun_spikes must be True or False, not {self.rerun_spikes!r}")
+        if not isinstance(self.trace, bool):
+            raise TypeError(f"trace must be True or False, not {self.trace!r}")
         _require_choice("scope", self.scope, SCOPES)
         self._validate_paths()
         self._validate_responses()

@@ -21,7 +21,7 @@ PERIOD = 4093  # rows, after which the signs repeat
 MOST_BUCKETS = 64  # a distance is then estimated within about a fifth
 VALUES_PER_BUCKET = 16  # at least, or the sketch of a small tensor would give it away
 SAMPLE = 1024
-HASHED_COLUMNS = 1024
+HASHED_COLUMNS = 1024  # of a row of floats; a row of integers is hashed whole
 
 
 def mixed(numbers: Any) -> Any:
@@ -34,6 +34,11 @@ def mixed(numbers: Any) -> Any:
 @cache
 def signs(count: int) -> NDArray[np.int8]:
     return np.where(mixed(np.arange(count, dtype=np.int64) + count * count) < 0, -1, 1).astype(np.int8)
+
+
+def hashed_rows(bits: Any, columns: Any) -> Any:
+    """The sum of a hash of each row. `bits` is an int64 matrix, and `columns` counts from 1 along its rows."""
+    return mixed(mixed(bits + mixed(columns)).sum(1)).sum()
 
 
 def sample_stride(count: int) -> int:
@@ -60,10 +65,10 @@ class Sketch:
         return cls(count, squares, sums.astype(np.float64))
 
     @classmethod
-    def of(cls, values: Floats, share: float = 1.0) -> "Sketch":
-        """`share` of the values are this shard's, and the others are zero."""
+    def of(cls, values: Floats, share: float = 1.0, whole: int = 0) -> "Sketch":
+        """`share` of the values are this shard's, and the others are zero. `whole` counts those that were summed."""
         flat = values.astype(np.float64).ravel()
-        return cls.of_folded(fold(flat), float(flat @ flat), share * flat.size, flat.size)
+        return cls.of_folded(_fold(flat), float(np.einsum("i,i", flat, flat)), share * flat.size, whole or flat.size)
 
     def __add__(self, other: "Sketch") -> "Sketch":
         buckets = min(len(self.sums), len(other.sums))
@@ -72,9 +77,9 @@ class Sketch:
     def times(self, factor: float) -> "Sketch":
         return Sketch(self.count, self.squares * factor * factor, self.sums * factor)
 
-    def without_layout(self) -> "Sketch":
-        """What is left to compare with a tensor whose values are in another order."""
-        return Sketch(self.count, self.squares, self.sums[:0])
+    def in_at_most(self, buckets: int) -> "Sketch":
+        """With none, it can still be compared with a tensor whose values are in another order."""
+        return Sketch(self.count, self.squares, self._in(min(buckets, len(self.sums))))
 
     def _in(self, buckets: int) -> Floats:
         return self.sums.reshape(-1, buckets).sum(0) if buckets else self.sums[:0]
@@ -82,6 +87,10 @@ class Sketch:
     @property
     def is_finite(self) -> bool:
         return math.isfinite(self.squares + self.sums.sum())
+
+    @property
+    def mean(self) -> float:
+        return float(self.sums.sum() / (self.count or 1))
 
     @property
     def size(self) -> float:
@@ -99,10 +108,12 @@ class Sketch:
         return max(math.hypot(*(ours - theirs)), abs(self.size - other.size)) / size if size else 0.0
 
 
-def fold(flat: Floats) -> Floats:
+def _fold(flat: Floats) -> Floats:
     """The first stage, on the host."""
     rows = len(flat) // WIDTH
-    row_signs = np.resize(signs(PERIOD), rows + 1)
+    if not rows:
+        return flat if signs(PERIOD)[0] > 0 else -flat
+    row_signs = signs(PERIOD)[np.arange(rows + 1) % PERIOD]
     folded: Floats = np.einsum("r,rc->c", row_signs[:rows], flat[: rows * WIDTH].reshape(rows, WIDTH), dtype=np.float64)
     folded[: len(flat) % WIDTH] += row_signs[rows] * flat[rows * WIDTH :]
     return folded

@@ -148,6 +148,20 @@ def blocks_in(block: Block) -> list[Block]:
     return [block, *(inner for child in block._children.values() for inner in blocks_in(child))]
 
 
+def block_names(block: Block, name: str = "") -> dict[int, str]:
+    """By `id`, names such as `experts.3`."""
+    names = {id(block): name}
+    for key, child in block._children.items():
+        names = block_names(child, f"{name}.{key}" if name else key) | names
+    return names
+
+
+def dropout_rate(block: Block) -> float:
+    """Of a Dropout or a recurrent layer."""
+    rate = vars(block).get("_rate", vars(block).get("_dropout"))
+    return rate if isinstance(rate, float) else 0.0
+
+
 def parameters_of(net: Block) -> dict[str, Parameter]:
     """`collect_params()`, without its warnings and at a fraction of its cost."""
     return {name: parameter for block in blocks_in(net) for name, parameter in block.params.items()}

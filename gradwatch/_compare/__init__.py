@@ -1,0 +1,107 @@
+"""`gradwatch.compare`: where two runs first differ by more than rounding. It reads traces, and knows no framework."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gradwatch._compare.alignment import Alignment, align
+from gradwatch._compare.judge import Judge, Place
+from gradwatch._compare.result import RunComparison, label, share
+from gradwatch._compare.settings import different_settings
+from gradwatch._core.records import list_names
+from gradwatch._core.summary import counted
+from gradwatch._core.trace import Trace
+from gradwatch._numerics.tolerances import COARSEST
+from gradwatch._reporting import traces
+from gradwatch._reporting.folders import Location, open_folder
+from gradwatch._reporting.run_report import find_runs
+
+__all__ = ["RunComparison", "compare"]
+
+
+def compare(a: Location, b: Location) -> RunComparison:
+    """Each is a run's log directory, as a path or a URL. Raises ValueError for one that holds no readable trace."""
+    runs = str(open_folder(a)), str(open_folder(b))
+    ours, theirs = _traces_at(a), _traces_at(b)
+    results = [_compare(runs, ours[step], theirs[step]) for step in ours if step in theirs]
+    if not results:
+        starts = [", ".join(map(str, each)) for each in (ours, theirs)]
+        note = f"A was traced from step {starts[0]}, and B from step {starts[1]}. Start both from the same checkpoint."
+        return RunComparison(runs, "incomparable", notes=[note])
+    if unlike := next((each for each in results if each.verdict != "same"), None):
+        return unlike
+    notes = list(dict.fromkeys(note for each in results for note in each.notes))
+    return replace(results[0], notes=notes, places=[place for each in results for place in each.places])
+
+
+def _traces_at(location: Location) -> dict[int, Trace]:
+    folder = open_folder(location)
+    runs = [folder] if folder.exists() and traces.names_in(folder) else find_runs(folder)
+    if len(runs) > 1:
+        raise ValueError(f"{folder} holds {len(runs)} runs. Give one of them: {list_names(list(map(str, runs)), 5)}")
+    if found := traces.read(runs[0]):
+        return {trace.first_step: trace for trace in found}
+    raise ValueError(
+        f"{folder} has no trace. It is from an older gradwatch, ran with trace=False, or ended before an update. "
+        "Run it again with `gradwatch run --steps 3`."
+    )
+
+
+def _compare(runs: tuple[str, str], a: Trace, b: Trace) -> RunComparison:
+    if missing := a.missing_ranks or b.missing_ranks:
+        side = "A" if a.missing_ranks else "B"
+        note = f"The trace of {side} lacks {counted(missing, 'rank')}, which ended too early or came too late."
+        return RunComparison(runs, "incomparable", notes=[note])
+    alignment = align(a, b)
+    judge = Judge(a, b, alignment)
+    places: list[Place] = []
+    first = None
+    for index in range(min(len(a.updates), len(b.updates))):
+        places += judge.places(index)
+        if first := next((each for each in places if each.differs), None):
+            break
+    if first and first.stage == "weights" and not first.kind and _has_other_seed(a, alignment):
+        position = places.index(first)
+        first = places[position] = replace(first, kind="seeds")
+    has_gradients = any(each.stage == "gradient" for each in places)
+    verdict = "differs" if first else "same"
+    if (first and first.kind == "masks") or not (first or has_gradients):
+        verdict = "incomparable"
+    settings = different_settings(a, b, alignment, first)
+    notes = [*_notes_on_places(places, first), *_notes_on_traces(a, b, alignment)]
+    return RunComparison(runs, verdict, first, settings, alignment.unaligned, notes, places)
+
+
+def _has_other_seed(trace: Trace, alignment: Alignment) -> bool:
+    matrices = [match for name, match in alignment.parameters.items() if len(trace.weights[name].shape) > 1]
+    return sum(not match.agrees for match in matrices) > max(len(matrices) / 2, 1)
+
+
+def _notes_on_places(places: list[Place], first: Place | None) -> Iterator[str]:
+    for stage, what in (("data", "The inputs' hashes"), ("forward", "The values at {}"), ("loss", "The losses")):
+        if harmless := [each for each in places if each.is_harmless and each.stage == stage]:
+            names = list_names(list(dict.fromkeys(map(label, harmless))), 2)
+            yield f"{what.format(names)} differ at step {harmless[0].step}, but what follows from them agrees."
+    if first is None:
+        for stage in ("data", "forward", "loss", "gradient", "update"):
+            if not any(each.stage == stage for each in places):
+                yield f"The stage {stage} was not compared, since the traces have nothing of it in common."
+        coarsest = max((each.explained for each in places if each.stage == "gradient"), default=0.0)
+        if coarsest > COARSEST:
+            yield f"Rounding may hide a difference of {share(coarsest)} in a gradient. Run both in float32 to see more."
+    if any(each.kind == "nonfinite" and not each.distance for each in places):
+        yield "Where both runs have a NaN or an Inf, nothing was compared."
+
+
+def _notes_on_traces(a: Trace, b: Trace, alignment: Alignment) -> Iterator[str]:
+    matches = alignment.parameters.items()
+    if renamed := [f"{name} as {match.other}" for name, match in matches if name != match.other]:
+        yield f"Aligned by their weights: {list_names(renamed, 2)}."
+    if transposed := [name for name, match in matches if match.is_transposed]:
+        yield f"Transposed in B, so only the norms of weights and gradients were compared: {list_names(transposed, 2)}."
+    for side, trace in (("A", a), ("B", b)):
+        if trace.settings.get("compiled"):
+            yield f"{side} ran compiled code, whose inside is not traced. Run it uncompiled to name a module in there."
+        if any(update.is_cut_short for update in trace.updates):
+            yield f"{side} calls so many modules that only the first were traced."
+        if unread := list(dict.fromkeys(name for update in trace.updates for name in update.unread)):
+            yield f"In {side}, the gradient of {list_names(unread)} could not be read."

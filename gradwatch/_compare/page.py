@@ -1,0 +1,86 @@
+"""`gradwatch compare --html`: each stage in the order of its computation, with a bar for each distance."""
+
+import math
+from importlib.resources import files
+from itertools import groupby
+
+from gradwatch._compare.judge import Place
+from gradwatch._compare.result import RunComparison, label, share
+from gradwatch._reporting.page.markup import Markup, tag
+
+SMALLEST = 1e-8
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_TONES = {"same": "good", "differs": "bad", "incomparable": "doubtful"}
+_LEGEND = (
+    "Each bar is a distance, on a logarithmic scale from 1e-8 to 200%. The grey behind it is what rounding explains. "
+    "Gradients stand in the order of the backward pass."
+)
+_STYLE = """
+details { margin-top: 8px; }
+summary { font-weight: 600; }
+.places :is(th, td) { padding: 1px 12px 1px 0; border: none; font-size: 13px; vertical-align: middle; }
+.places :is(th, td):nth-child(3) { width: 70px; text-align: right; }
+.places :is(th, td):nth-child(4) { width: 34%; }
+.bar { position: relative; height: 14px; }
+.bar i { position: absolute; left: 0; height: 14px; background: #e4e7eb; }
+.bar b { position: absolute; left: 0; top: 3px; height: 8px; background: #2f7fb0; }
+.differs b { background: #c62828; }
+.harmless b { background: #9a6700; }
+#first { background: var(--tint); color: var(--tone); font-weight: 700; }
+.stages :is(th, td):not(:last-child) { width: 13%; }
+"""
+
+
+def render(result: RunComparison) -> str:
+    style = files("gradwatch._reporting.page").joinpath("style.css").read_text("utf-8") + _STYLE
+    head = [
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"gradwatch: {result.headline}"),
+        tag("style", Markup(style)),
+    ]
+    runs = [tag("p", f"{side}: {run}", class_="note") for side, run in zip("AB", result.runs, strict=True)]
+    jump = tag("p", tag("a", "Go to the first difference", href="#first")) if result.first else None
+    stages = [_stage(list(group), result) for _, group in groupby(result.places, lambda each: (each.step, each.stage))]
+    body = [
+        tag("header", runs, tag("h1", result.headline), [tag("p", line) for line in result.explanation], jump),
+        _section("Settings that differ, likeliest cause first", _table(result.setting_rows(), "settings")),
+        _section("Notes", tag("ul", [tag("li", each) for each in result.remarks]) if result.remarks else None),
+        _section("Stages", _table(result.stage_rows(), "stages")),
+        _section("Distances", [tag("p", _LEGEND, class_="note"), *stages] if stages else None),
+    ]
+    page = tag("html", tag("head", head), tag("body", body, class_=_TONES[result.verdict]), lang="en")
+    return f"<!doctype html>\n{page}\n"
+
+
+def _section(title: str, content: Markup | list[Markup] | None) -> Markup | None:
+    return tag("section", tag("h2", title), content) if content else None
+
+
+def _table(rows: list[list[str]], kind: str) -> Markup | None:
+    lines = [tag("tr", [tag("td" if number else "th", cell) for cell in row]) for number, row in enumerate(rows)]
+    return tag("table", lines, class_=kind) if rows else None
+
+
+def _stage(places: list[Place], result: RunComparison) -> Markup:
+    """Open are the stage of the first difference, and the forward pass that led to it."""
+    start = places[0]
+    shown = result.first or result.places[0]
+    is_open = start.step == shown.step and (start.stage == "forward" or (result.first and start.stage == shown.stage))
+    heading = tag("tr", [tag("th", each) for each in ("in A", "in B", "distance", "")])
+    rows = [_row(each, each is result.first) for each in places]
+    summary = tag("summary", f"Step {start.step}: {start.stage}")
+    return tag("details", summary, tag("table", heading, rows, class_="places"), **({"open": ""} if is_open else {}))
+
+
+def _row(place: Place, is_first: bool) -> Markup:
+    bar = tag("div", tag("i", style=_width(place.explained)), tag("b", style=_width(place.distance)), class_="bar")
+    names = [tag("td", label(place, side), title=place.locations[side] or "") for side in (0, 1)]
+    kind = "harmless" if place.is_harmless else "differs" if place.differs else "rounding"
+    marks = {"id": "first"} if is_first else {}
+    return tag("tr", names, tag("td", share(place.distance)), tag("td", bar), class_=kind, **marks)
+
+
+def _width(distance: float) -> str:
+    return f"width: {math.log(min(max(distance, SMALLEST), 2) / SMALLEST, 2 / SMALLEST):.1%}"

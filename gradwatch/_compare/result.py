@@ -1,0 +1,157 @@
+"""What `gradwatch.compare` returns, and its words."""
+
+from dataclasses import asdict, dataclass, field
+from itertools import groupby
+from typing import Any
+
+from gradwatch._compare.judge import Place
+from gradwatch._compare.settings import DifferentSetting
+from gradwatch._core.records import list_names
+from gradwatch._core.summary import counted
+from gradwatch._reporting.text import printable, shortened
+
+JSON_VERSION = 1
+MOST_SETTINGS = 20
+_PIN_SEEDS = "Seed the framework, NumPy and Python's random alike in both"
+ADVICE = {
+    "weights": "The runs start from other weights. Load one checkpoint in both, or look at this weight's initializer.",
+    "seeds": f"Most weights differ, as with another seed. {_PIN_SEEDS}, or load one checkpoint.",
+    "shape": "It has {a:.0f} values in A and {b:.0f} in B.",
+    "edited": "The last update agreed, so something else changed this weight since: a clamp, an average or a load.",
+    "data": (
+        f"The model was given other data. {_PIN_SEEDS}, pin the loader's order and augmentation, and keep the "
+        "batch of all ranks and micro-batches together the same."
+    ),
+    "forward": "All that ran before agrees, so look at this module's own code and settings.",
+    "input": "The {label} differs and all that ran before agrees, so look at the code that computes it.",
+    "one_draws": "Only one run draws random numbers here. Look at dropout, and at train and eval mode.",
+    "masks": (
+        "Both runs draw random numbers here, such as dropout masks, and not the same ones. Set dropout to 0 in both, "
+        "or keep the seed, device, precision, compilation and micro-batches alike."
+    ),
+    "loss": "The loss is {a:.6g} in A and {b:.6g} in B. Look at its formula, its targets and what it is divided by.",
+    "factor": (
+        "The loss agrees, but B's gradients are {b:.4g} times A's. Look at clipping, and at how they are summed "
+        "over ranks and micro-batches."
+    ),
+    "gradient": (
+        "Its size is {a:.3g} in A and {b:.3g} in B, and the gradients nearer the loss agree. Look for a detach, "
+        "a frozen weight or a wrong backward pass just after it."
+    ),
+    "update": (
+        "Its gradient agrees, and its step in B is {ratio:.4g} times as large. Look at the optimizer's settings "
+        "and state, and at the schedule."
+    ),
+    "nonfinite": "One run has a NaN or an Inf here. If a loss scaler skipped this update, lower its initial scale.",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class RunComparison:
+    """Where two runs first differ by more than rounding. docs/compare.md describes the fields."""
+
+    runs: tuple[str, str]
+    verdict: str
+    first: Place | None = None
+    settings: list[DifferentSetting] = field(default_factory=list)
+    unaligned: tuple[list[str], list[str]] = field(default_factory=lambda: ([], []))
+    notes: list[str] = field(default_factory=list)
+    places: list[Place] = field(default_factory=list)
+    """All that was measured, up to the end of the first update that differs."""
+
+    @property
+    def headline(self) -> str:
+        if first := self.first:
+            start = "The runs first differ at" if self.verdict == "differs" else "The runs cannot be compared past"
+            where = f"{first.stage} of {first.name}" if first.name else first.stage
+            return f"{start} step {first.step}: {where}"
+        if self.verdict == "incomparable":
+            return "The runs cannot be compared"
+        steps = sorted({each.step for each in self.places})
+        return f"The runs are the same up to rounding at step{'s' * (len(steps) > 1)} {', '.join(map(str, steps))}"
+
+    @property
+    def explanation(self) -> list[str]:
+        first = self.first
+        if first is None:
+            return []
+        a, b = first.sizes
+        advice = ADVICE[first.kind or ("input" if first.is_input else first.stage)]
+        lines = [advice.format(a=a, b=b, ratio=b / a if a else float("inf"), label=label(first))]
+        if first.stage != "data":
+            lines.append(f"distance {share(first.distance)}, where rounding explains up to {share(first.explained)}")
+        return lines + [f"in {side}: {each}" for side, each in zip("AB", first.locations, strict=True) if each]
+
+    @property
+    def remarks(self) -> list[str]:
+        sides = zip("AB", self.unaligned, strict=True)
+        return self.notes + [f"Not aligned, only in {side}: {list_names(names, 8)}." for side, names in sides if names]
+
+    def stage_rows(self) -> list[list[str]]:
+        """For each stage up to the first difference, the place that came nearest to being one."""
+        rows = [["step", "stage", "compared", "distance", "rounding explains", "at"]]
+        for (step, stage), group in groupby(self.places, lambda each: (each.step, each.stage)):
+            places = list(group)
+            is_last = self.first is not None and (step, stage) == (self.first.step, self.first.stage)
+            nearest = max(places, key=lambda each: (not each.is_harmless, each.distance / (each.explained or 1)))
+            shown = self.first if self.first and is_last else nearest
+            numbers = [share(shown.distance), share(shown.explained)]
+            if stage == "data":
+                numbers = ["other rows" if shown.distance else "same rows", ""]
+            where = label(shown) if shown.distance and stage not in ("data", "loss") else ""
+            rows.append([str(step), stage, str(len(places)), *numbers, where])
+            if is_last:
+                break
+        return rows if self.places else []
+
+    def setting_rows(self) -> list[list[str]]:
+        rows = [[each.name, *("none" if v is None else str(v) for v in (each.a, each.b))] for each in self.settings]
+        return [["setting", "A", "B"], *rows] if rows else []
+
+    def as_json(self) -> dict[str, Any]:
+        first = self.first and {
+            **{key: getattr(self.first, key) for key in ("step", "stage", "name", "distance", "explained")},
+            "location": self.first.locations[0] or self.first.locations[1],
+            "locations": list(self.first.locations),
+            "message": self.explanation[0],
+        }
+        return {
+            "version": JSON_VERSION,
+            "verdict": self.verdict,
+            "first": first,
+            "settings": [asdict(each) for each in self.settings],
+            "unaligned": dict(zip("ab", self.unaligned, strict=True)),
+            "notes": self.notes,
+        }
+
+    def __repr__(self) -> str:
+        settings = _table(self.setting_rows()[: MOST_SETTINGS + 1])
+        if len(self.settings) > MOST_SETTINGS:
+            settings.append(f"and {counted(len(self.settings) - MOST_SETTINGS, 'more setting')}, which --json lists")
+        blocks = [
+            [f"A: {self.runs[0]}", f"B: {self.runs[1]}"],
+            [self.headline, *(f"  {line}" for line in self.explanation)],
+            _table(self.stage_rows()),
+            settings,
+            self.remarks,
+        ]
+        return "\n\n".join("\n".join(map(printable, block)) for block in blocks if block)
+
+
+def label(place: Place, side: int = 0) -> str:
+    if place.labels:
+        name = place.labels[side] or "the model"
+        return f"input of {name}" if place.is_input else name
+    return "a common factor" if place.kind == "factor" else f"the {place.stage}"
+
+
+def share(distance: float) -> str:
+    if distance >= 0.001:
+        return f"{distance:.0%}" if distance >= 0.1 else f"{100 * distance:.2g}%"
+    return f"{distance:.0e}" if distance else "0"
+
+
+def _table(rows: list[list[str]]) -> list[str]:
+    rows = [[shortened(cell, 70) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
