@@ -17,6 +17,7 @@ from gradwatch._core.policy import Action, KnownCauses, Policy, logger
 from gradwatch._core.records import Alert, Notice
 from gradwatch._core.schedule import Schedule
 from gradwatch._core.summary import Summary, Uncovered
+from gradwatch._core.trace import Trace
 from gradwatch._numerics.verdict import Compared
 
 MOST_NOTICES = 100
@@ -51,6 +52,8 @@ class Output(Protocol):
         leads: Sequence[Alert],
         totals: Mapping[str, float] | None,
     ) -> None: ...
+
+    def trace(self, trace: Trace) -> None: ...
 
     def finish_pictures(self) -> None: ...
 

@@ -33,6 +33,7 @@ from gradwatch._gluon.idle import Idleness
 from gradwatch._gluon.recorded import RecordedStep, Watched
 from gradwatch._gluon.replay import isolation
 from gradwatch._gluon.replay.rerun import micro_batch_of
+from gradwatch._gluon.trace import GluonTracer
 
 Returned = TypeVar("Returned")
 OpenMonitor = Callable[[int | None], Monitor]
@@ -116,7 +117,9 @@ class GluonWatch(Watch):
         self._late: tuple[int, Reading] | None = None
         self._pending: list[Outcome] = []
         """What was found after an update, and acts at the next."""
+        self._tracer = GluonTracer(net, trainer, self._monitor)
         self._hooks = ExitStack()
+        self._hooks.callback(self._tracer.close)
         self._hooks.callback(self._sightings.close)
         self._hooks.callback(private.patch_method(trainer, private.REDUCE, self._reduce))
         self._hooks.callback(private.patch_method(trainer, private.UPDATE, self._update))
@@ -124,6 +127,7 @@ class GluonWatch(Watch):
             self._hooks.callback(follow_backward(self._batches))
 
     def begin_step(self, shapes: Hashable = None, follows_update: bool = False) -> None:
+        self._tracer.begin_step(self._step)
         if self._monitor.schedule.due(self._step, shapes) and self._current.recorded is None:
             self._note(self._sightings.take(), is_checked=False)  # it ran too early to be recorded
             self._current.recorded = RecordedStep(self._watched, follows_update, self._after_checked_pass)
@@ -182,6 +186,7 @@ class GluonWatch(Watch):
                 with self._sampling():
                     update(*args, **kwargs)
                 self._check_update()
+            self._tracer.after_update()
         self._end_step(self._step + 1, follows_update=True)
         if self._monitor.after_update:
             self._monitor.after_update()
@@ -210,6 +215,7 @@ class GluonWatch(Watch):
         if current.recorded:
             current.recorded.stop_listening()
         self._read_late()
+        self._tracer.before_update(self._step)
         self._read()
         outcomes = self._pending
         self._pending = []

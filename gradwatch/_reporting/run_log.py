@@ -11,8 +11,9 @@ from functools import partial
 from gradwatch._core.errors import contained
 from gradwatch._core.records import Alert, Notice
 from gradwatch._core.summary import Summary
+from gradwatch._core.trace import Trace
 from gradwatch._numerics.verdict import Compared, Fault
-from gradwatch._reporting import alert_log, drawing, events, heat_map, layer_log, summary, tables, wording
+from gradwatch._reporting import alert_log, drawing, events, heat_map, layer_log, summary, tables, traces, wording
 from gradwatch._reporting.curves import VERDICT, Curves
 from gradwatch._reporting.drawing_times import DrawingTimes
 from gradwatch._reporting.failures import Notify, tolerated
@@ -128,6 +129,10 @@ class RunLog:
             if (leads or _standing(current) != self._shown) and self._statuses.admits():
                 self._write_summary()
                 self._write_status(step)
+
+    def trace(self, trace: Trace) -> None:
+        with self._contained():
+            self._files.replace(traces.FILE_NAME.format(trace.first_step), traces.encode(trace))
 
     def finish_pictures(self) -> None:
         with self._contained():
