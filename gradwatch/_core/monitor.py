@@ -85,6 +85,8 @@ class Monitor:
         self._suspicions: dict[str, Any] = {}
         self._backwards: dict[str, bool] = {}
         """For each hand-written one that has run, whether it did in a check."""
+        self._checked_earlier: set[str] = set()
+        """The optimizers that had an update checked before a resume."""
         self._smallest_errors: dict[str, float] = {}
         self._policy = Policy(options, self.notice, speaks=not rank)
         self._causes = KnownCauses()
@@ -202,6 +204,7 @@ class Monitor:
             "covered": list(coverage.covered),
             "missing": {gap.reason: list(gap.parameters) for gap in coverage.uncovered},
             "backwards": dict(self._backwards),
+            "checked_optimizers": sorted(self._checked_optimizers),
             "smallest_errors": dict(self._smallest_errors),
         }
 
@@ -219,6 +222,7 @@ class Monitor:
             listed = {each["reason"]: each["parameters"] for each in state.get("uncovered", ())}
             self.coverage.restore(state.get("covered", ()), state.get("missing", listed))
             self._backwards = dict(state.get("backwards", {}))
+            self._checked_earlier = set(state.get("checked_optimizers", ()))
             self._smallest_errors = dict(state.get("smallest_errors", {}))
             if self.output:
                 self.output.resumed()
@@ -262,10 +266,15 @@ class Monitor:
             with suppress(OSError, ValueError):  # stderr may be a closed pipe
                 print("\n  ".join(lines), file=sys.stderr)
 
+    @property
+    def _checked_optimizers(self) -> set[str]:
+        return self._checked_earlier | {label for label, log in self.optimizers.items() if log.checked_updates}
+
     def summary(self) -> Summary:
         coverage = self.coverage.so_far()
         # A state that does not name the covered parameters still has the mean of its checks.
         is_only_restored = self._checks == self._checks_at_start and not coverage.covered
+        checked = self._checked_optimizers
         return Summary(
             finished=self._closed,
             last_step=self._last_step,
@@ -283,7 +292,7 @@ class Monitor:
             smallest_errors=dict(self._smallest_errors),
             crash=self.crash,
             unchecked_optimizers=[
-                label for label, log in self.optimizers.items() if log.has_trained and not log.checked_updates
+                label for label, log in self.optimizers.items() if log.has_trained and label not in checked
             ],
             unchecked_backwards=[name for name, is_checked in self._backwards.items() if not is_checked],
         )

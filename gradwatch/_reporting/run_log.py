@@ -23,6 +23,7 @@ from gradwatch._reporting.grouping import cause_of, group_by_cause
 from gradwatch._reporting.layout import layout
 from gradwatch._reporting.notifications import Notifier
 from gradwatch._reporting.thinning import Thinning, Write
+from gradwatch._reporting.trackers import Trackers
 
 SUMMARY_SECONDS = 30.0
 TENDING_SECONDS = 0.25
@@ -50,6 +51,7 @@ class RunLog:
         self._curves = Curves(self._events.scalars, self._mirror_scalars)
         self._heat_map, self._drawing_times = heat_map.HeatMap(), DrawingTimes(time.monotonic())
         self._notifier = Notifier(notify, self.location, report)
+        self._trackers = Trackers(self._summarise, kept_alerts, report)
         self._alert_tables, self._statuses = Thinning(DENSE_ALERT_TABLES), Thinning(DENSE_STATUSES)
         self._tabled_step, self._tabled = -1, list[Alert]()
         self._step: int | None = None
@@ -97,6 +99,7 @@ class RunLog:
         with self._contained():
             if leads:
                 self._notifier.announce(leads, time.monotonic())
+                self._trackers.announce(leads)
                 if not self._shown or self._shown[0] != "alerts":
                     self._write_summary()  # first, so that it counts an alert whose line `kill -9` tears
             if kept:
@@ -153,6 +156,7 @@ class RunLog:
                 self._write_status(final.last_step or 0)
         finally:
             self._files.close()
+            self._trackers.close()
 
     def _summarise(self) -> summary.Totals:
         known = {**vars(self._summary()), "write_failure": self._files.failure}
@@ -168,6 +172,7 @@ class RunLog:
         if now >= self._summary_due:
             self._write_summary()
         self._notifier.tend(now)
+        self._trackers.look()
         if self._drawing_times.take_turn(now):
             self._write_heat_map()
             self._write_card(self._step or 0)
@@ -186,6 +191,7 @@ class RunLog:
         if current.finished or _standing(current) != self._shown:  # lesser news waits for the next heat map
             self._write_card(step)
         self._shown = _standing(current)
+        self._trackers.status()
         self._files.publish()
 
     def _write_card(self, step: int) -> None:
@@ -215,6 +221,7 @@ class RunLog:
             self._events.picture(step, tag, draw())
 
     def _mirror_scalars(self, step: int, values: Mapping[str, float]) -> None:
+        self._trackers.scalars(step, values)
         if self._mirror:
             with tolerated("passing scalars to the trainer's loggers", "Training and checks go on.", self._report):
                 self._mirror(step, events.tagged(values))
