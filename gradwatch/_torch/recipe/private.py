@@ -1,0 +1,44 @@
+"""The private torch APIs of this package. The tests in tests/torch_backend/recipe pin what they do."""
+
+from functools import cache
+from typing import Any
+
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.optim.lr_scheduler import LRScheduler, SequentialLR
+
+
+class _LastingHandles(dict[object, object]):
+    """A checkpoint forgets a recomputed tensor as it hands it out, by setting its handle to None."""
+
+    def __setitem__(self, key: object, handle: object) -> None:
+        if handle is not None:
+            super().__setitem__(key, handle)
+
+
+def allow_second_call(function: Node) -> bool:
+    """Call it before the node runs. False if a hook packed its saved tensors, and would notice a second reading."""
+    for name in _saved_names(type(function)):
+        saved: Any = getattr(function, name)
+        for each in saved if isinstance(saved, tuple) else [saved]:
+            if each is None or each.unpack_hook is None:
+                continue
+            if getattr(each.unpack_hook, "__module__", "") != "torch.utils.checkpoint":
+                return False
+            each.data.handles = _LastingHandles(each.data.handles)
+    return True
+
+
+@cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saved_buffers(module: nn.Module) -> dict[str, Tensor]:
+    """Its own that a `state_dict` holds."""
+    named = module.named_buffers(recurse=False)
+    return {name: buffer for name, buffer in named if name not in module._non_persistent_buffers_set}
+
+
+def children_of_sequence(scheduler: LRScheduler) -> list[LRScheduler]:
+    return scheduler._schedulers if isinstance(scheduler, SequentialLR) else []
