@@ -113,12 +113,12 @@ def _log_directory(trainer: Any) -> Any:
 
 
 def _mirror(trainer: Any) -> Callable[[int, Mapping[str, float]], None]:
-    """TensorBoard gets an event file of gradwatch's own; the trainer's other loggers get the scalars."""
-    board = _package_of(trainer).loggers.TensorBoardLogger
+    """Not for TensorBoard and W&B, to which gradwatch writes by itself."""
+    known = _package_of(trainer).loggers
 
     def log(step: int, scalars: Mapping[str, float]) -> None:
         for logger in trainer.loggers:
-            if not isinstance(logger, board):
+            if not isinstance(logger, known.TensorBoardLogger | known.WandbLogger):
                 logger.log_metrics(dict(scalars), step)
 
     return log

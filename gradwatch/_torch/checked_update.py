@@ -19,6 +19,7 @@ from gradwatch._torch.checks.update import OptimizerStep
 from gradwatch._torch.distributed import digests
 from gradwatch._torch.recording import Kind, Recording
 from gradwatch._torch.replay.rerun import MicroBatch
+from gradwatch._torch.tensors import local_part
 
 
 class Phase(enum.Enum):
@@ -82,9 +83,14 @@ class CheckedUpdate:
         self.backward_calls += 1
         self._updated = {}
         for window in self._windows.values():
-            if window.before_backward():
-                # A loop that throws its NaN gradients away, as a hand-written loss scaler does, has dealt with them.
-                self._passes = [each for each in self._passes if _spoiled_in(each).isdisjoint(window.parameters)]
+            window.before_backward()
+        # A loop that throws its NaN gradients away, as a hand-written loss scaler does, has dealt with them.
+        self._passes = [each for each in self._passes if not any(map(self._is_cleared, _spoiled_in(each)))]
+
+    def _is_cleared(self, name: str) -> bool:
+        """Not asked of a window: an optimizer that has yet to step may have none."""
+        parameter = self._checker.model.parameters().get(name)
+        return parameter is not None and (parameter.grad is None or not local_part(parameter.grad).any())
 
     def _on_failure(self, notice: Notice) -> None:
         self._select()

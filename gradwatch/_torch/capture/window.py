@@ -68,18 +68,15 @@ class Window:
         self._last = self._fingerprints()
         self.carried = {name for name, each in self._last.items() if bool(each.any())}
 
-    def before_backward(self) -> bool:
-        """Returns whether the gradients have been cleared."""
+    def before_backward(self) -> None:
         now = self._fingerprints()
         kept = {name for name, each in self._last.items() if name in now and torch.equal(now[name], each)}
         self.carried &= kept
         if not any(bool(each.any()) for each in now.values()):
             self.passes, self.received, self.digests = [], set(), {}
             self.summed = None if self.summed is None else {}
-            return True
-        if len(kept) < len(self._last):
+        elif len(kept) < len(self._last):
             self.summed, self.digests = None, {}
-        return False
 
     def add(self, recording: Recording) -> None:
         leaves = {name: recording.live[leaf] for name, leaf in recording.parameters.items() if name in self.parameters}
