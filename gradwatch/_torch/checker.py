@@ -1,6 +1,7 @@
 """What lasts from one check to the next: the tables' checks with their memory, and the choice of what to record."""
 
 import math
+from itertools import count
 
 from torch.nn.parameter import is_lazy
 
@@ -15,6 +16,7 @@ from gradwatch._torch.capture.recorder import Recorder, Scope
 from gradwatch._torch.capture.samples import Sampler
 from gradwatch._torch.checks import AFTER_BACKWARD, AROUND_UPDATE, BEFORE_UPDATE
 from gradwatch._torch.model import Model
+from gradwatch._torch.recipe.objective import Objective
 from gradwatch._torch.recording import Kind, Recording
 from gradwatch._torch.tensors import is_ordinary, size_of
 
@@ -36,6 +38,7 @@ class Checker:
         self._most_bytes = most_bytes or SMALL_STEP
         self._sampler = Sampler()
         self._sampler.every_call = options.wants("finite_difference")
+        self._turns = count()
         self._is_too_large = False
         self._cpu_found_fault = False
 
@@ -45,9 +48,10 @@ class Checker:
         wants_cpu = options.wants("cpu") or (options.paths == "auto" and (thorough or self._cpu_found_fault))
         wants_float64 = options.paths == "auto" or options.wants("float64")
         judge = Judge(wants_float64, wants_cpu) if wants_float64 or wants_cpu else None
+        objective = Objective(next(self._turns), thorough)
         if options.scope == "step":
-            return Scope(judge, self._sampler)
-        return Scope(judge, self._sampler, options.scope == "auto" and self._may_fit(), self._most_bytes)
+            return Scope(judge, self._sampler, objective=objective)
+        return Scope(judge, self._sampler, options.scope == "auto" and self._may_fit(), self._most_bytes, objective)
 
     def _may_fit(self) -> bool:
         parameters = self.model.parameters().values()

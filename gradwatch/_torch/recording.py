@@ -21,6 +21,7 @@ from gradwatch._torch.tensors import map_leaves
 if TYPE_CHECKING:
     from gradwatch._torch.aten.judge import Judged
     from gradwatch._torch.capture.samples import Sample
+    from gradwatch._torch.recipe.objective import Objective
 
 _orders = count()
 MOST_NEAREST = 12
@@ -293,6 +294,7 @@ class Recording:
     """It reaches a parameter through a forward pass that began before the recording did."""
     enclosing: Live | None = None
     """Of the kernel in whose backward this pass ran."""
+    objective: "Objective | None" = None
 
     def calls_of(self, *kinds: Kind) -> list[Call]:
         """Those that a gradient reached, from the loss backwards."""

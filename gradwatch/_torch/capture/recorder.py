@@ -29,6 +29,7 @@ from gradwatch._torch.capture.samples import Sampler
 from gradwatch._torch.capture.stretch import Stretch
 from gradwatch._torch.model import Model
 from gradwatch._torch.operators import Operator
+from gradwatch._torch.recipe.objective import Objective
 from gradwatch._torch.recording import Kind, Leak, Node, Recording
 from gradwatch._torch.tensors import distinct, is_ordinary, tensors_in
 
@@ -54,6 +55,7 @@ class Scope:
     complete: bool = True
     most_bytes: float = math.inf
     """Of a complete recording. Beyond that, or beyond a share of the free memory, only the samples stay."""
+    objective: Objective | None = None
 
 
 class Recorder(Listener):
@@ -137,6 +139,12 @@ class Recorder(Listener):
             self._pass.drop_gradients()
 
     def on_operator(self, operator: Operator, function: Function, args: Any, kwargs: Any) -> Any:
+        result = self._run_operator(operator, function, args, kwargs)
+        if self._scope.objective and self.is_open and not (self._busy or self._kernel or self.paused):
+            self._scope.objective.on_operator(self.nodes, self._guard, operator, args, kwargs, result)
+        return result
+
+    def _run_operator(self, operator: Operator, function: Function, args: Any, kwargs: Any) -> Any:
         if self._busy:
             return function(*args, **kwargs)
         self._charge(SECONDS_TO_HEAR)
@@ -346,7 +354,8 @@ class Recorder(Listener):
             self._give_up_if_hopeless()
 
     def _for_eager_run(self, on_pass: Callable[[Recording], object]) -> "Recorder":
-        return Recorder(self._model, on_pass, self._report, Scope(self._scope.judge, Sampler()))
+        scope = Scope(self._scope.judge, Sampler(), objective=self._scope.objective)
+        return Recorder(self._model, on_pass, self._report, scope)
 
     def before_update(self, parameters: list[Tensor]) -> None:
         """A forward pass may be waiting for its backward pass while another optimizer steps, as in a GAN."""
@@ -370,6 +379,9 @@ class Recorder(Listener):
         live: LivePass | None = self._guard(LivePass, *arguments) if is_own else None
         if live is None:
             return self._unheard_by(outer, lambda: proceed(roots, gradients, *args, **kwargs))
+        if objective := self._scope.objective:
+            live.recording.objective = objective
+            proceed = partial(objective.on_backward, self.nodes, self._guard, proceed)
         try:
             self._pass = live
             result = self._unheard_by(outer, lambda: proceed(roots, gradients, *args, **kwargs))
