@@ -2,7 +2,7 @@
 
 import zlib
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,23 +28,62 @@ class ByHand:
         self._watch = watch
         self._is_in_backward = False
         # Around the engine's call, where the recording of the pass is complete.
-        wrapper = torch.compiler.disable(self._on_backward)
-        watch.on_close.callback(patch(torch.autograd, "backward", wrapper, private.keep_out_of_dynamo))
+        for name, wrapper in (("backward", self._on_backward), ("grad", self._on_grad)):
+            undo = patch(torch.autograd, name, torch.compiler.disable(wrapper), private.keep_out_of_dynamo)
+            watch.on_close.callback(undo)
+
+    @property
+    def _is_the_loops_own(self) -> bool:
+        return not (self._is_in_backward or is_replaying() or is_own_work() or private.is_tracing())
 
     def _on_backward(self, proceed: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        if self._is_in_backward or is_replaying() or is_own_work():
+        if not self._is_the_loops_own:
             return proceed(*args, **kwargs)
         weights = list(self._watch.model.parameters().values())
         before = _marks(weights)
+        self._run_pass(proceed, *args, **kwargs)
+        self._update([weight for weight, old, new in zip(weights, before, _marks(weights), strict=True) if old != new])
+
+    def _on_grad(self, proceed: Callable[..., Any], outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """The checks read `.grad`, so the gradients are put there for as long as those take."""
+        if not self._is_the_loops_own:
+            return proceed(outputs, inputs, *args, **kwargs)
+        if not isinstance(inputs, Tensor | Mapping | tuple):
+            inputs = tuple(inputs)  # it may be a generator
+        result = self._run_pass(proceed, outputs, inputs, *args, **kwargs)
+        watched = set(map(id, self._watch.model.parameters().values()))
+        pairs = zip(private.tree_leaves(inputs), private.tree_leaves(result), strict=False)
+        with private.without_function_modes():
+            given = [(each, new, each.grad) for each, new in pairs if id(each) in watched and _fits(new, each)]
+        try:
+            _set_gradients((weight, new) for weight, new, _ in given)
+            self._update([weight for weight, _, _ in given])
+        finally:
+            _set_gradients((weight, old) for weight, _, old in given)
+        return result
+
+    def _run_pass(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
             self._is_in_backward = True
-            proceed(*args, **kwargs)
+            return proceed(*args, **kwargs)
         finally:
             self._is_in_backward = False
-        reached = [weight for weight, old, new in zip(weights, before, _marks(weights), strict=True) if old != new]
+
+    def _update(self, reached: list[Tensor]) -> None:
         if reached:
             self._watch.before_update(self, None, False, reached)
             self._watch.after_update(self, 0)
+
+
+def _fits(gradient: Tensor | None, weight: Tensor) -> bool:
+    """Not one that the loss will be computed from, nor a batch of them."""
+    return gradient is not None and not gradient.requires_grad and gradient.shape == weight.shape
+
+
+def _set_gradients(pairs: Iterable[tuple[Tensor, Tensor | None]]) -> None:
+    with private.without_function_modes():
+        for weight, gradient in pairs:
+            weight.grad = gradient
 
 
 def _marks(weights: Sequence[Tensor]) -> list[object]:

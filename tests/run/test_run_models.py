@@ -123,6 +123,13 @@ BY_HAND = {
                 model.zero_grad(set_to_none=False)
         print(model(x).item())
     """,
+    "autograd.grad": """
+        model = Net()
+        for x in torch.randn(6, 16, 4):
+            for each, gradient in zip(model.parameters(), torch.autograd.grad(model(x), model.parameters())):
+                each.data -= 0.1 * gradient
+        print(model(x).item(), [each.grad for each in model.parameters()])
+    """,
     "tensors": """
         stem = torch.randn(4, 8, requires_grad=True)
         for x in torch.randn(6, 16, 4):
