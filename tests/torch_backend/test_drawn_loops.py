@@ -14,7 +14,14 @@ from gradwatch._core.schedule import STARTUP_SECONDS, Schedule
 from gradwatch._reporting.folders import open_folder
 from gradwatch._reporting.run_report import RunReport
 
-SEEDS = {*range(*map(int, os.environ.get("GRADWATCH_TEST_SEEDS", "0:10").split(":"))), 35}  # 35 overflows on a new line
+ONCE_FAILED = {
+    35: "an overflow on a new line",
+    92: "a task whose period varies",
+    483: "an overflow is thrown away before its optimizer is known",
+    582: "a branch comes one step late",
+    596: "an optimizer is checked only before the resume",
+}
+SEEDS = {*range(*map(int, os.environ.get("GRADWATCH_TEST_SEEDS", "0:6").split(":"))), *ONCE_FAILED}
 STEP_SECONDS = 1.0
 CHECK_SECONDS = 0.25
 MOST_CHECKS = (STARTUP_SECONDS + 0.01 * STEPS * STEP_SECONDS) / CHECK_SECONDS + 1
