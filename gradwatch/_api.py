@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from typing_extensions import Unpack
 
-from gradwatch._core.options import LossFunction, OptionKeywords, Options
+from gradwatch._core.options import TWIN, LossFunction, OptionKeywords, Options
 from gradwatch._core.records import Report
 from gradwatch._core.watch import Watch
 from gradwatch._reporting import bundles_in, open_monitor, validate_notify
@@ -29,7 +29,10 @@ def check(model: Any, loss_fn: LossFunction, batch: Any, **options: Unpack[Optio
     bundles = None
     if parsed.log_dir and parsed.repro_bundles:
         bundles = bundles_in(parsed.log_dir, allows_data=parsed.repro_bundles == "data")
-    return cast(Report, _backend(model).check(model, loss_fn, batch, parsed, bundles))
+    report = cast(Report, _backend(model, parsed).check(model, loss_fn, batch, parsed, bundles))
+    if any(TWIN in str(each) for each in (*report.notices, *report.skipped)):
+        raise ValueError(TWIN)
+    return report
 
 
 def watch(model: Any, optimizer: Any, **options: Unpack[OptionKeywords]) -> Watch:
@@ -38,7 +41,7 @@ def watch(model: Any, optimizer: Any, **options: Unpack[OptionKeywords]) -> Watc
     `optimizer` is a torch optimizer, a list of them, or a Gluon Trainer. docs/options.md lists the options.
     """
     parsed = parse_options(options)
-    return cast(Watch, _backend(model).watch(model, optimizer, parsed, partial(open_monitor, parsed)))
+    return cast(Watch, _backend(model, parsed).watch(model, optimizer, parsed, partial(open_monitor, parsed)))
 
 
 def parse_options(given: Mapping[str, Any]) -> Options:
@@ -47,7 +50,9 @@ def parse_options(given: Mapping[str, Any]) -> Options:
     return options
 
 
-def _backend(model: object) -> ModuleType:
+def _backend(model: object, options: Options) -> ModuleType:
+    if isinstance(options.reference, type(model)) and model is not None:
+        raise TypeError(TWIN)
     for framework, base, backend in _BACKENDS:
         if framework in sys.modules and isinstance(model, getattr(sys.modules[framework], base)):
             return import_module(backend)

@@ -52,6 +52,9 @@ def _compare(runs: tuple[str, str], a: Trace, b: Trace) -> RunComparison:
         note = f"The trace of {side} lacks {counted(missing, 'rank')}, which ended too early or came too late."
         return RunComparison(runs, "incomparable", notes=[note])
     alignment = align(a, b)
+    if a.weights and b.weights and not alignment.parameters:
+        note = "No weight of A is one of B's. Start both from the same weights."
+        return RunComparison(runs, "incomparable", unaligned=alignment.unaligned, notes=[note])
     judge = Judge(a, b, alignment)
     places: list[Place] = []
     first = None

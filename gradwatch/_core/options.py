@@ -13,6 +13,11 @@ PATHS = ("float64", "cpu", "native", "eager", "unfused", "accumulation", "finite
 SCOPES = ("auto", "step", "operators")
 ACTIONS = ("warn", "raise", "skip", "stop")
 
+TWIN = (
+    "reference= is a second loss for the same model: it must use the model that it is given. To compare two models, "
+    "train each for a few steps under gradwatch, and give both log directories to `gradwatch compare`."
+)
+
 Response = str | Callable[[Any], object]
 """An action, or a function that takes the alert or the suspicion."""
 LossFunction = Callable[[Any, Any], Any]
