@@ -59,7 +59,8 @@ class Judge:
     def __init__(self, a: Trace, b: Trace, alignment: Alignment) -> None:
         self._traces = a, b
         self._alignment = alignment
-        self._weight_distances = {name: match.distance for name, match in alignment.parameters.items()}
+        self._last_changes: dict[str, tuple[int, Change, Change]] = {}
+        """With their step."""
         self._gradient_distances: dict[str, float] = defaultdict(float)
         self._drift = 0.0
         self._level = 0.0
@@ -68,7 +69,8 @@ class Judge:
     def places(self, index: int) -> list[Place]:
         self._a, self._b = (trace.updates[index] for trace in self._traces)
         self._floor = max(2 * self._a.unit, 2 * self._b.unit, LONG_SUM_ERROR)
-        weights = list(self._later_weights() if index else self._first_weights())
+        weights = self._later_weights() if index else list(self._first_weights())
+        self._note_drift()
         forward = list(self._forward())
         loss = list(self._loss())
         gradients = self._gradients(forward)
@@ -99,14 +101,36 @@ class Judge:
             counts = math.prod(a.weights[name].shape), math.prod(b.weights[match.other].shape)
             yield replace(place, kind="shape", sizes=counts) if counts[0] != counts[1] else place
 
-    def _later_weights(self) -> Iterator[Place]:
+    def _later_weights(self) -> list[Place]:
         """The last update has been judged, so this is about what the loop did to them since."""
+        places = []
         for name, ours, theirs in self._changes():
             match = self._alignment.parameters[name]
-            if not match.is_transposed:
-                explained = MARGIN * self._weight_distances[name] + match.explained
-                place = self._at_parameter("weights", name, ours.before.distance(theirs.before), explained)
-                yield replace(place, kind="edited")
+            if match.is_transposed or name not in self._last_changes:
+                continue
+            step, old, other_old = self._last_changes[name]
+            moved = max(ours.before.distance(old.after), theirs.before.distance(other_old.after))
+            carried = old.after.distance(other_old.after) + moved * math.sqrt(self._gradient_distances[name])
+            distance = ours.before.distance(theirs.before)
+            place = self._at_parameter("weights", name, distance, MARGIN * carried + match.explained)
+            if moved and not (old.weighted_step.size or other_old.weighted_step.size):  # the loop has no optimizer
+                places.append(replace(place, step=step, stage="update", kind="by_hand"))
+            else:
+                places.append(replace(place, kind="edited"))
+        return places
+
+    def _note_drift(self) -> None:
+        """How far apart rounding has taken the weights. A bias starts at zero, so it counts with its module's rest."""
+        moved: dict[str, list[tuple[float, float]]] = defaultdict(list)
+        sketches = {name: (ours.after, theirs.after) for name, (_, ours, theirs) in self._last_changes.items()}
+        sketches |= {name: (ours.before, theirs.before) for name, ours, theirs in self._changes()}
+        for name, (ours, theirs) in sketches.items():
+            if not self._alignment.parameters[name].is_transposed and ours.is_finite:
+                norm = ours.size * math.sqrt(math.prod(self._traces[0].weights[name].shape))
+                moved[parent_of(name)].append((ours.distance(theirs) * norm, norm))
+        for of_module in moved.values():
+            distance, norm = (math.hypot(*column) for column in zip(*of_module, strict=True))
+            self._drift = max(self._drift, distance / norm if norm else 0.0)
 
     def _data(self, forward: list[Place], later: list[Place]) -> list[Place]:
         """An input that only one run gives its model, such as the labels, is no difference."""
@@ -212,26 +236,17 @@ class Judge:
             place = self._place("loss", None, abs(factor - 1) / max(factor, 1), explained)
             yield replace(place, stage="gradient", kind="factor", sizes=(1.0, factor))
 
-    def _updates(self) -> list[Place]:
-        """Each is judged given its gradient. What remains of rounding in the weights is the next update's start."""
-        places = []
-        moved: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    def _updates(self) -> Iterator[Place]:
+        """Each is judged given its gradient."""
         for name, ours, theirs in self._changes():
-            if self._alignment.parameters[name].is_transposed:
-                continue
-            in_sample = ours.sampled_gradient.distance(theirs.sampled_gradient)
-            self._gradient_distances[name] = max(self._gradient_distances[name], in_sample)
-            explained = self._explained_in_update(name, ours, theirs)
-            place = self._place("update", name, ours.weighted_step.distance(theirs.weighted_step), explained)
-            place = replace(place, labels=(name, self._alignment.parameters[name].other))
-            places.append(_sized(place, ours.weighted_step, theirs.weighted_step))
-            self._weight_distances[name] = ours.after.distance(theirs.after)
-            norm = ours.after.size * math.sqrt(math.prod(self._traces[0].weights[name].shape))
-            moved[parent_of(name)].append((self._weight_distances[name] * norm, norm))
-        for of_module in moved.values():
-            distance, norm = (math.hypot(*column) for column in zip(*of_module, strict=True))
-            self._drift = max(self._drift, distance / norm if norm else 0.0)
-        return places
+            match = self._alignment.parameters[name]
+            self._last_changes[name] = self._a.step, ours, theirs
+            if not match.is_transposed and (ours.weighted_step.size or theirs.weighted_step.size):
+                in_sample = ours.sampled_gradient.distance(theirs.sampled_gradient)
+                self._gradient_distances[name] = max(self._gradient_distances[name], in_sample)
+                distance = ours.weighted_step.distance(theirs.weighted_step)
+                place = self._place("update", name, distance, self._explained_in_update(name, ours, theirs))
+                yield _sized(replace(place, labels=(name, match.other)), ours.weighted_step, theirs.weighted_step)
 
     def _explained_in_update(self, name: str, ours: Change, theirs: Change) -> float:
         carried = self._gradient_distances[name]

@@ -17,7 +17,8 @@ ADVICE = {
     "weights": "The runs start from other weights. Load one checkpoint in both, or look at this weight's initializer.",
     "seeds": f"Most weights differ, as with another seed. {_PIN_SEEDS}, or load one checkpoint.",
     "shape": "It has {a:.0f} values in A and {b:.0f} in B.",
-    "edited": "The last update agreed, so something else changed this weight since: a clamp, an average or a load.",
+    "edited": "It changed otherwise since the last update. Look for a clamp, an average or a load.",
+    "by_hand": "Its gradient agrees, and the loop's own update of it does not. Look at the rate and the formula.",
     "data": (
         f"The model was given other data. {_PIN_SEEDS}, pin the loader's order and augmentation, and keep the "
         "batch of all ranks and micro-batches together the same."
@@ -92,7 +93,7 @@ class RunComparison:
         rows = [["step", "stage", "compared", "distance", "rounding explains", "at"]]
         for (step, stage), group in groupby(self.places, lambda each: (each.step, each.stage)):
             places = list(group)
-            is_last = self.first is not None and (step, stage) == (self.first.step, self.first.stage)
+            is_last = any(each is self.first for each in places)
             nearest = max(places, key=lambda each: (not each.is_harmless, each.distance / (each.explained or 1)))
             shown = self.first if self.first and is_last else nearest
             numbers = [share(shown.distance), share(shown.explained)]

@@ -21,7 +21,7 @@ Value = TypeVar("Value", covariant=True)
 TRACED_UPDATES = 3
 MOST_TRACES = 8  # a loop may go back to a checkpoint any number of times
 MOST_ACTIVATIONS = 2500  # in one update
-MOST_CALLS = 100_000  # as in a rollout with gradients on
+MOST_CALLS = 200_000  # as in a rollout with gradients on
 MOST_INPUTS = 32
 REMEMBERED = 8  # activations
 
@@ -76,9 +76,12 @@ class _Stepping(NamedTuple):
 class Tracer:
     """The methods stand in the order of a step. Call them inside `guard`, and only while it `is_listening`."""
 
-    def __init__(self, monitor: Monitor, libraries: tuple[str, ...], deliver: Callable[[Trace], None]) -> None:
+    def __init__(
+        self, monitor: Monitor, libraries: tuple[str, ...], deliver: Callable[[Trace], None], is_on: bool
+    ) -> None:
         """`libraries` are the folders whose lines are not the user's."""
-        self.is_listening = monitor.options.trace
+        self.is_listening = is_on
+        self._is_on = is_on
         self._monitor = monitor
         self._libraries = libraries
         self._deliver = deliver
@@ -110,7 +113,7 @@ class Tracer:
         has_jumped = self._step is not None and not 0 <= step - self._step <= 2
         self._step = step
         self._stepping = None
-        if has_jumped and self._monitor.options.trace and self._traces < MOST_TRACES:  # a resume
+        if has_jumped and self._is_on and self._traces < MOST_TRACES:  # a resume
             self.close()
             self._traces += 1
             self.is_listening = True
@@ -126,7 +129,7 @@ class Tracer:
             return False
         if self._has_stepped():
             self._start_update()
-        return self.is_listening
+        return self.is_listening and self._calls <= MOST_CALLS
 
     def _has_stepped(self) -> bool:
         return bool(self._trace.updates) and self._trace.updates[-1] is self._update

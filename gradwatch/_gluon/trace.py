@@ -86,11 +86,11 @@ class GluonTracer:
         self._net = net
         self._trainer = trainer
         self._monitor = monitor
-        self._tracer = Tracer(monitor, _LIBRARIES, self._write)
+        self._tracer = Tracer(monitor, _LIBRARIES, self._write, monitor.options.trace)
         self._patches = ExitStack()
         weakref.finalize(self, self._patches.close)
         self._thread = threading.get_ident()
-        self._names = private.block_names(net)
+        self._names: dict[int, str] = {}
         self._depth = 0
         self._calls = 0
         self._has_left_data = False
@@ -108,6 +108,7 @@ class GluonTracer:
             self._tracer.begin_step(step)
         if self._tracer.is_listening:
             self._thread = threading.get_ident()
+            self._names = private.block_names(self._net)
             weak = weakref.ref(self)
             self._patches.callback(patch(mx.gluon.Block, "__call__", partial(_on_call, weak)))
             for owner in (mx.nd.NDArray, mx.autograd):
@@ -205,9 +206,10 @@ class GluonTracer:
         self._tracer.note_model(weights, job, blocks)
 
     def _settings_of(self, parameter: Parameter) -> Settings:
-        """The rate is the last that was set: asking a scheduler for the current one may move it on."""
+        """Of a scheduled rate only the base, since asking a scheduler for the current one may move it on."""
         optimizer = private.optimizer_of(self._trainer)
-        own = {"lr": optimizer.lr * parameter.lr_mult, "weight_decay": optimizer.wd * parameter.wd_mult}
+        rate = getattr(optimizer.lr_scheduler, "base_lr", optimizer.lr)
+        own = {"lr": rate and rate * parameter.lr_mult, "weight_decay": optimizer.wd * parameter.wd_mult}
         known = settings.among({**vars(optimizer), **own}, settings.OF_OPTIMIZERS)
         return {"optimizer": type(optimizer).__name__, "grad_req": parameter.grad_req, **known}
 

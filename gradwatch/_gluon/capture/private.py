@@ -162,6 +162,11 @@ def dropout_rate(block: Block) -> float:
     return rate if isinstance(rate, float) else 0.0
 
 
+def depends_on_mode(block: Block) -> bool:
+    is_batch_norm = isinstance(block, mx.gluon.nn.BatchNorm) and not block._kwargs["use_global_stats"]
+    return is_batch_norm or dropout_rate(block) > 0
+
+
 def parameters_of(net: Block) -> dict[str, Parameter]:
     """`collect_params()`, without its warnings and at a fraction of its cost."""
     return {name: parameter for block in blocks_in(net) for name, parameter in block.params.items()}
@@ -242,6 +247,15 @@ def trainer_of(parameter: Parameter) -> Trainer | None:
 
 def optimizer_of(trainer: Trainer) -> Any:
     return trainer._optimizer
+
+
+def optimizer_states(trainer: Trainer) -> dict[Parameter, Any]:
+    """On the first context. None for a parameter that has none yet; and no parameter if servers hold them."""
+    if trainer._kv_initialized and updates_on_servers(trainer):
+        return {}
+    on_store = trainer._kv_initialized and trainer._update_on_kvstore
+    states = (trainer._kvstore._updater if on_store else trainer._updaters[0]).states
+    return {parameter: states.get(index) for index, parameter in enumerate(trainer._params)}
 
 
 def updates_on_servers(trainer: Trainer) -> bool:

@@ -13,6 +13,7 @@ from gradwatch._core.trace import Trace
 from gradwatch._torch import private
 
 FAN_IN = 8  # ranks that send to one
+MOST_POLLS = 2000  # steps, for which a rank that never sends is asked after
 PATIENCE = 10.0  # seconds, for a run that ends just after its traced updates
 
 _gatherings = count()
@@ -29,6 +30,7 @@ class Gathering:
         self._deliver = deliver
         self._trace: Trace | None = None
         self._awaited: list[int] = []
+        self._polls = 0
 
     def start(self, trace: Trace) -> None:
         self.finish(0.0)
@@ -39,11 +41,13 @@ class Gathering:
                 update.changes = {name: each for name, each in update.changes.items() if name in trace.weights}
         trace.missing_ranks = self.size - 1
         self._trace = trace
+        self._polls = 0
         self._awaited = list(range(self.size)[FAN_IN * self._rank + 1 :][:FAN_IN])
         self.poll()
 
     def poll(self) -> None:
-        if self._trace and attempt(self._receive) is not False:
+        self._polls += 1
+        if self._trace and (attempt(self._receive) is not False or self._polls > MOST_POLLS):
             self._pass_on()
 
     def finish(self, patience: float) -> None:
