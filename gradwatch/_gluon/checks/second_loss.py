@@ -9,6 +9,7 @@ import mxnet as mx
 from gradwatch._core.causes import Cause
 from gradwatch._core.checks import Finding, Request, Result
 from gradwatch._core.errors import NotCheckable, foreign
+from gradwatch._core.options import TWIN
 from gradwatch._gluon import arrays
 from gradwatch._gluon.capture.batches import MicroBatch
 from gradwatch._gluon.capture.private import Block
@@ -79,7 +80,10 @@ def _in_float64(replay: Replay) -> Gradients:
 def _record(net: Block, micro_batch: MicroBatch) -> Recording:
     """The sum of its backward passes, into empty buffers."""
     with foreign("running the loss again"):
-        parts = [ended.recording for ended in rerun(net, [micro_batch]).passes]
+        passes = rerun(net, [micro_batch]).passes
+    if passes and not any(ended.trained for ended in passes):
+        raise NotCheckable(TWIN)
+    parts = [ended.recording for ended in passes]
     if not parts:
         raise NotCheckable("a loss depends on no trainable parameter. Look for detach() or asnumpy().")
     return replace(
