@@ -93,6 +93,8 @@ class Row(Generic[Recording]):
     """Its time in training steps, until one has been measured."""
     is_path: bool = True
     """If not, it runs whichever paths are named."""
+    is_alias: bool = False
+    """It is another name for a row, so "all" leaves it out."""
 
 
 class Runner(Generic[Recording]):
@@ -122,6 +124,8 @@ class Runner(Generic[Recording]):
         return total
 
     def _is_due(self, row: Row[Recording], request: Request) -> bool:
+        if row.is_alias:
+            return row.name in request.options.named_paths
         if not row.is_path or request.options.wants(row.name):
             return True
         rare_is_due = request.thorough or row.name in self._found_fault

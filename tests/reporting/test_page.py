@@ -18,7 +18,6 @@ from gradwatch._core.outcome import Outcome
 from gradwatch._numerics.verdict import Unchecked
 from gradwatch._reporting import wording
 from gradwatch._reporting.grouping import group_by_cause
-from gradwatch._reporting.heat_map import COLOURS, NONFINITE, WRONG
 from gradwatch._reporting.text import printable_lines
 
 MANY = [f"blocks.{number // 4}.linear{number % 4}.weight" for number in range(10_000)]
@@ -42,8 +41,9 @@ class Page:
     def facts(self, selector):
         return dict(self.each(f"{selector} dl > div", "[...it.children].map(child => child.innerText)"))
 
-    def cells(self, level):
-        return self.each(f".layers figure:first-of-type rect[fill='{COLOURS[level]}']")
+    def findings(self, figure=0):
+        """What a map says in words. Its picture must have loaded."""
+        return self.each(".layers img", "it.naturalWidth && it.alt")[figure].split("; ")
 
     @property
     def fits(self):
@@ -100,7 +100,7 @@ def test_the_page_tells_a_runs_story_in_order(tmp_path, page_of):
     assert page.each(".cause pre") == ["python run/gradwatch/step_5/repro.py"]
     assert page.each(".cause img", "it.naturalWidth") == [520]
     assert page.each(".suspicions h3") == ["spike"] and page.each(".coverage td") == ["stem.weight", NO_FLOAT64]
-    assert page.cells(WRONG) == ["step 5 to 7: wrong"] and page.each("text.wrong title") == ["body"]
+    assert page.findings() == ["body, step 5 to 7: wrong"]
     assert page.each(".curves circle[r='4']") == ["step 2: 3"] and len(page.each(".curves figure")) == 6
     threshold = page.each(".threshold", "it.y1.baseVal.value")[0]
     heights = page.each(".curves figure:first-child circle", "it.cy.baseVal.value")
@@ -115,8 +115,7 @@ def test_ten_thousand_parameters_give_a_small_page_that_names_the_wrong_one(tmp_
         check(monitor, step, MANY, wrong=[MANY[7777]] if step == 700 else ())
     monitor.close()
     page = page_of("run", 1)
-    assert page.each(".layers figure:last-of-type text.layer title") == ["blocks.1944.linear1"]
-    assert page.cells(WRONG) == ["step 688 to 703: wrong"]
+    assert page.findings(0) == page.findings(1) == ["blocks.1944.linear1, step 688 to 703: wrong"]
     assert page.size < 500_000 and page.each("body", "it.scrollHeight")[0] < 4000 and page.fits
 
 
@@ -125,7 +124,7 @@ def test_a_nan_in_ten_thousand_parameters_is_one_cause_with_a_folded_list(page_o
     sentinel(monitor, 0, nan_in=MANY)
     monitor.close()
     page = page_of("run", 1)
-    assert page.facts(".cause")["Parameters"].endswith("and 9998 more") and len(page.cells(NONFINITE)) == 40
+    assert page.facts(".cause")["Parameters"].endswith("and 9998 more") and len(page.findings()) == 32
     assert page.each(".names pre")[0].split() == MANY and page.each("body", "it.scrollHeight")[0] < 3000
 
 
@@ -162,7 +161,7 @@ def test_the_map_joins_attempts_and_shows_alerts_that_a_kill_kept_from_it(tmp_pa
         os.truncate(file, file.stat().st_size - 9)
     page = page_of("run", 1)
     killed.close()
-    assert page.cells(WRONG) == ["step 2: wrong", "step 9: wrong"] and "step 0: right" in page.cells(1)
+    assert page.findings() == ["stem, step 2: wrong", "head, step 9: wrong"]
     assert (
         "has not closed" in page.each("header")[0]
         and page.each(".curves figure:first-child circle")[-1][:6] == "step 9"
@@ -171,7 +170,7 @@ def test_the_map_joins_attempts_and_shows_alerts_that_a_kill_kept_from_it(tmp_pa
 
 def test_old_folders_have_a_page(page_of):
     page = page_of(OLD / "run", 1)
-    assert page.facts(".cause")["Line"] == "train.py:2" and len(page.cells(WRONG)) == 4
+    assert page.facts(".cause")["Line"] == "train.py:2" and len(page.findings()) == 4
     assert page.facts("header")["Overhead (a start-up cost)"] == "1.1 s"
     page = page_of(OLD / "reversal", 0)
     assert page.each("h1") == ["No alert, but 1 suspicion (altered_gradient)"] and page.each(".curves polyline")

@@ -1,5 +1,6 @@
 """Builds HTML and SVG in which every string is text, unless it came from here."""
 
+import base64
 import html
 from collections.abc import Iterable
 
@@ -22,6 +23,10 @@ def tag(name: str, /, *content: Content, **attributes: object) -> Markup:
         for key, value in attributes.items()
     )
     return Markup(f"<{opening}>" if name in _VOID else f"<{opening}>{_joined(content)}</{name}>")
+
+
+def image(png: bytes, description: str) -> Markup:
+    return tag("img", src=f"data:image/png;base64,{base64.b64encode(png).decode()}", alt=description)
 
 
 def _joined(content: Content) -> str:

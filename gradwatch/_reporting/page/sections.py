@@ -1,6 +1,5 @@
 """One run's part of the page, in the order of a reader's questions."""
 
-import base64
 from collections.abc import Iterator, Sequence
 
 from gradwatch._core.records import Alert, list_names
@@ -8,7 +7,7 @@ from gradwatch._core.summary import Summary, Suspicion, counted, some_of
 from gradwatch._reporting import events, layer_log, wording
 from gradwatch._reporting.grouping import AlertGroup, modules_of
 from gradwatch._reporting.page import charts, layer_map
-from gradwatch._reporting.page.markup import Content, Markup, tag
+from gradwatch._reporting.page.markup import Content, Markup, image, tag
 from gradwatch._reporting.run_report import RunReport
 
 OPEN_CAUSES = 5
@@ -82,7 +81,7 @@ def _cause(number: int, cause: AlertGroup, alerts: Sequence[Alert], logged: even
     return tag(
         "details",
         tag("summary", tag("h3", f"{number}. {wording.title(cause)}"), tag("span", steps, class_="note")),
-        tag("div", tag("div", text), _image(plot, "Training against the reference") if plot else None, class_="cause"),
+        tag("div", tag("div", text), image(plot, "Training against the reference") if plot else None, class_="cause"),
         class_="card bad",
         **({"open": ""} if number <= OPEN_CAUSES else {}),
     )
@@ -117,7 +116,7 @@ def _coverage(totals: Summary, logged: events.Logged) -> Iterator[Markup]:
 def _layers(run: RunReport, logged: events.Logged) -> Iterator[Markup]:
     attempts = layer_log.read(run.folder)
     if not attempts and "heat_map" in logged.pictures:  # a folder from before there were layer files
-        yield _image(logged.pictures["heat_map"], "The worst finding in each layer, by step")
+        yield image(logged.pictures["heat_map"], "The worst finding in each layer, by step")
     elif grid := layer_map.combined(attempts, run.alerts):
         if not attempts:
             yield tag("p", "This folder holds no map, so only the alerts on record are shown.", class_="note")
@@ -138,7 +137,3 @@ def _facts(facts: dict[str, Content] | dict[str, str]) -> Markup:
 
 def _lines(text: str) -> Markup:
     return tag("p", "\n".join(line.strip() for line in text.split("\n")), class_="lines")
-
-
-def _image(png: bytes, description: str) -> Markup:
-    return tag("img", src=f"data:image/png;base64,{base64.b64encode(png).decode()}", alt=description)

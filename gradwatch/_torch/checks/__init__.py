@@ -36,7 +36,7 @@ AFTER_BACKWARD: list[Row[Recording]] = [
     Row("aten", AtenCheck, ALWAYS, 2.0, is_path=False),
     Row("float64", partial(OperatorCheck, "float64", FLOAT64), ALWAYS, 3.0),
     Row("native", partial(OperatorCheck, "native", NATIVE), ON_REQUEST, 1.5),
-    Row("unfused", partial(OperatorCheck, "unfused", NATIVE), ON_REQUEST, 1.5),
+    Row("unfused", partial(OperatorCheck, "unfused", NATIVE), ON_REQUEST, 1.5, is_alias=True),
     Row("finite_difference", FiniteDifferenceCheck, ALWAYS, 0.5),
     Row("hook", HookCheck, ALWAYS, 0.0, is_path=False),
 ]

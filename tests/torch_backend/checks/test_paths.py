@@ -238,6 +238,11 @@ def test_a_named_path_is_the_only_one_run(path):
     assert {each.path for each in report.comparisons} == {alert.path for alert in report.alerts} == {path}
 
 
+def test_all_paths_run_the_native_one_once():
+    paths = {each.path for each in gradwatch.check(*around(), paths="all").comparisons}
+    assert paths & {"native", "unfused"} == {"native"}
+
+
 @pytest.mark.parametrize(("path", "reason"), [("cpu", "already runs"), ("eager", "compiled"), ("accumulation", "one")])
 def test_a_named_path_that_does_not_apply_says_so(path, reason):
     (skipped,) = gradwatch.check(*around(), paths=[path]).skipped
