@@ -10,6 +10,7 @@ from torch.autograd.graph import Node as AutogradNode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradwatch._torch import private
+from gradwatch._torch.capture.intercept import is_in_compiled_code
 from gradwatch._torch.model import Model
 from gradwatch._torch.operators import Operator, named
 from gradwatch._torch.recording import Edge, Kind, Node, Recording
@@ -22,6 +23,10 @@ _UNSEEN = (
     "C++ extension with its own autograd, a tensor subclass such as DTensor, or a derivative by torch.func.vjp, "
     "forward mode, a vectorized jacobian or backward(create_graph=True). Wrapped in an autograd.Function or a "
     "torch.library operator, such code is checked."
+)
+_COMPILED_STEP = (
+    "backward() is called inside torch.compile, where only the graphs of a backend such as inductor or aot_eager can "
+    "be followed. Compile the model or the loss, and call backward() outside."
 )
 _EARLIER = "their gradient passes through a tensor that was computed before the check began."
 
@@ -117,7 +122,8 @@ class AutogradEdges:
             edge = Node(Kind.OPERATOR, named("view"), passed[0].site, [passed]), 0
         else:
             sources = self.frontier([(function, number)])
-            reason = _EARLIER if self._is_earlier(function, [node for node, _ in sources]) else _UNSEEN
+            unseen = _COMPILED_STEP if is_in_compiled_code() else _UNSEEN
+            reason = _EARLIER if self._is_earlier(function, [node for node, _ in sources]) else unseen
             edge = Node(Kind.UNRECORDED, Operator(function.name()), sources=list(sources), name=reason), 0
         self._add(function, number, edge)
         return edge

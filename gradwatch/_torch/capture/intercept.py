@@ -155,6 +155,10 @@ def is_own_work() -> bool:
     return _thread.is_replay
 
 
+def is_in_compiled_code() -> bool:
+    return _thread.region is not None
+
+
 def leave_stack() -> None:
     private.set_function_modes([mode for mode in private.function_modes() if not isinstance(mode, Listener)])
 

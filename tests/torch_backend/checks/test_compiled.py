@@ -161,3 +161,21 @@ def test_a_lasting_fault_is_narrowed_once():
             optimizer.step()
             graphs.add(compiler.graphs)
     assert len(graphs) == 1 and {(a.step, a.kind) for a in watch.alerts} == {(0, "sign_flip"), (2, "sign_flip")}
+
+
+def test_a_whole_step_on_the_eager_backend_gives_its_reason_and_a_remedy_that_works():
+    def uncovered(compiles_backward):
+        model = nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        loss_fn = torch.compile(lambda x: model(x).tanh().sum(), backend="eager")
+
+        def step(x):
+            loss_fn(x).backward()
+
+        with gradwatch.watch(model, optimizer) as watch:
+            (torch.compile(step, backend="eager") if compiles_backward else step)(torch.randn(3, 4))
+            optimizer.step()
+        return watch.state_dict()["uncovered"]
+
+    (gap,) = uncovered(compiles_backward=True)
+    assert "call backward() outside" in gap["reason"] and not uncovered(compiles_backward=False)
