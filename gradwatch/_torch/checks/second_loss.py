@@ -9,6 +9,7 @@ from torch import Tensor
 from gradwatch._core.causes import Cause
 from gradwatch._core.checks import Finding, Request, Result
 from gradwatch._core.errors import NotCheckable, attempt
+from gradwatch._core.options import TWIN
 from gradwatch._numerics.gap import Vector, difference, norm
 from gradwatch._numerics.tolerances import FLOAT32_UNIT, jitter
 from gradwatch._numerics.verdict import Compared, Fault, decide
@@ -87,6 +88,8 @@ class SecondLossCheck:
         first, second = (
             Sum([Rerun(window.model, each, window.unit)]) for each in (part, replace(part, compute=part.reference))
         )
+        if not second.gradients(TRAINING, Roll()):
+            raise NotCheckable(TWIN)
         return compare(
             PATH, first, second, request, Cause(details=("the loss given as reference= has another gradient",))
         )
