@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from selection import pytest_addoption, pytest_collection_modifyitems  # noqa: F401
 
 os.environ.setdefault("GRADWATCH_DEBUG", "1")  # a bug in gradwatch fails the test, in subprocesses too
 

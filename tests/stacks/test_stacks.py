@@ -4,6 +4,7 @@ import json
 import random
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -24,11 +25,16 @@ def train(name, middle, **options):
     return [each.detach() for each in model.parameters()], watcher.result
 
 
+@cache
+def unwatched(name):
+    return train(name, RIGHT)[0]
+
+
 @pytest.mark.parametrize("scope", ["auto", "operators"])
 @pytest.mark.parametrize("name", STACKS)
 def test_healthy(name, scope):
     weights, watch = train(name, RIGHT, every_n_steps=1, scope=scope, log_dir="logs")
-    torch.testing.assert_close(weights, train(name, RIGHT)[0], rtol=0, atol=0)
+    torch.testing.assert_close(weights, unwatched(name), rtol=0, atol=0)
     assert not watch.alerts
     assert not [notice for notice in watch.notices if not (name == "keras_fit" and "how they are applied" in notice)]
     totals = json.loads(Path("logs/gradwatch/run.json").read_text())
