@@ -10,6 +10,7 @@ from gradwatch._numerics.verdict import Fault
 
 SENTINEL = "sentinel"
 """The path of a NaN or Inf that was found without a comparison."""
+FLOAT16_REMEDY = "Keep the weights in float32 under autocast with a GradScaler, or use bfloat16."
 
 
 @dataclass(frozen=True)

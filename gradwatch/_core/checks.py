@@ -10,6 +10,7 @@ from gradwatch._core.causes import SENTINEL, Cause
 from gradwatch._core.errors import contained
 from gradwatch._core.options import Options
 from gradwatch._core.records import Notice
+from gradwatch._core.stages import note_examined
 from gradwatch._numerics.gap import Gap, Kind
 from gradwatch._numerics.verdict import Fault, Unchecked, Verdict
 
@@ -39,12 +40,15 @@ class Result:
     notices: list[Notice] = field(default_factory=list)
     scalars: dict[str, float] = field(default_factory=dict)
     """Further curves for the dashboard, by tag."""
+    examined: dict[str, str] = field(default_factory=dict)
+    """By a key of `stages.STAGES`: `RULED_OUT`, or why that fault could not be looked for."""
 
     def add(self, other: "Result") -> None:
         self.verdicts += other.verdicts
         self.findings += other.findings
         self.notices += other.notices
         self.scalars |= other.scalars
+        note_examined(self.examined, other.examined)
 
 
 def unmeasured(names: Iterable[str], kind: Kind = "nonfinite", path: str = SENTINEL) -> list[Fault]:

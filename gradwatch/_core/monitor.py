@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Protocol
 
+from gradwatch._core import stages
 from gradwatch._core.checks import RARE_CHECKS, Result
 from gradwatch._core.coverage import Coverage, RunCoverage
 from gradwatch._core.errors import NotCheckable, contain, foreign
@@ -88,6 +89,7 @@ class Monitor:
         self._checked_earlier: set[str] = set()
         """The optimizers that had an update checked before a resume."""
         self._smallest_errors: dict[str, float] = {}
+        self._examined: dict[str, str] = {}
         self._policy = Policy(options, self.notice, speaks=not rank)
         self._causes = KnownCauses()
         self._steps = self._checks = self._checks_at_start = self._checked_steps = self._overflows = 0
@@ -128,6 +130,10 @@ class Monitor:
         for name in hand_written:
             self._backwards[name] = is_checked or self._backwards.get(name, False)
 
+    def note_examined(self, news: Mapping[str, str]) -> None:
+        """As `Result.examined`."""
+        stages.note_examined(self._examined, news)
+
     def record_norm(self, step: int, norm: float, nonfinite: int = 0, overflow: bool = False) -> None:
         """The sentinel's reading. `overflow` marks an update that the loss scaler skips."""
         self._steps += step != self._last_step
@@ -142,10 +148,9 @@ class Monitor:
     ) -> Outcome:
         if any(notice.code in SYMPTOMS for notice in result.notices):
             alerted = {alert.parameter for alert in self.alerts}
-            news = [
-                each for each in result.notices if each.code not in SYMPTOMS or not alerted.issuperset(each.parameters)
-            ]
-            result = replace(result, notices=news)
+            symptoms = [each for each in result.notices if each.code in SYMPTOMS and each.parameters]
+            known = [each for each in symptoms if alerted.issuperset(each.parameters)]
+            result = replace(result, notices=[each for each in result.notices if each not in known])
         return conclude(result, self.options, step, self.rank, self.bundles, trained, selected)
 
     def settle(self, outcomes: Sequence[Outcome]) -> Action:
@@ -163,6 +168,9 @@ class Monitor:
             self.notice(Notice(str(gap), "unchecked", gap.parameters, step, f"{gap.path} {gap.reason[:40]}"))
         alerts = [alert for each in outcomes for alert in each.alerts]
         verdicts = [verdict for each in outcomes for verdict in each.verdicts]
+        for each in outcomes:
+            self.note_examined(each.examined)
+        self.note_examined(stages.shown_by(verdicts, ranks=sum(each.coverage is not None for each in outcomes)))
         leads = self._causes.learn(alerts)
         kept = self._policy.keep(alerts, leads)
         totals = {tag: value for each in outcomes for tag, value in each.scalars.items()}
@@ -206,6 +214,7 @@ class Monitor:
             "backwards": dict(self._backwards),
             "checked_optimizers": sorted(self._checked_optimizers),
             "smallest_errors": dict(self._smallest_errors),
+            "examined": dict(self._examined),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -224,6 +233,7 @@ class Monitor:
             self._backwards = dict(state.get("backwards", {}))
             self._checked_earlier = set(state.get("checked_optimizers", ()))
             self._smallest_errors = dict(state.get("smallest_errors", {}))
+            self._examined = dict(state.get("examined", {}))
             if self.output:
                 self.output.resumed()
 
@@ -263,6 +273,8 @@ class Monitor:
             summary = self.summary()
             lines = [f"gradwatch: {summary}; logs in {output.location}", *summary.sensitivity]
             lines += [f"not covered: {gap}" for gap in summary.gaps]
+            if summary.verdict == "healthy" and not summary.doubts:
+                lines += stages.in_words(summary.stages)
             with suppress(OSError, ValueError):  # stderr may be a closed pipe
                 print("\n  ".join(lines), file=sys.stderr)
 
@@ -295,6 +307,7 @@ class Monitor:
                 label for label, log in self.optimizers.items() if log.has_trained and label not in checked
             ],
             unchecked_backwards=[name for name, is_checked in self._backwards.items() if not is_checked],
+            examined=stages.without_silenced(self._examined, self.options),
         )
 
 

@@ -32,6 +32,7 @@ class Outcome:
     notices: list[Notice] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     scalars: dict[str, float] = field(default_factory=dict)
+    examined: dict[str, str] = field(default_factory=dict)
 
     def report(self, full_names: Mapping[str, str] | None = None) -> Report:
         """`full_names` gives comparisons the names that a wrapped model's `named_parameters()` has."""
@@ -89,11 +90,13 @@ def conclude(
     coverage = None if trained is None else coverage_of(result.verdicts, options, trained, selected)
     unchecked = dict.fromkeys(each for each in result.verdicts if isinstance(each, Unchecked) and not each.quiet)
     skipped = [Skipped(each.reason, each.path, each.parameters) for each in unchecked]
-    return Outcome(step, coverage, _worst_of_each(compared), alerts, list(said.values()), skipped, result.scalars)
+    verdicts = _worst_of_each(compared)
+    return Outcome(step, coverage, verdicts, alerts, list(said.values()), skipped, result.scalars, result.examined)
 
 
 def _is_ignored(notice: Notice, options: Options) -> bool:
-    return notice.is_suspicion and bool(notice.parameters) and all(map(options.ignores, notice.parameters))
+    by_parameters = bool(notice.parameters) and all(map(options.ignores, notice.parameters))
+    return notice.is_suspicion and (by_parameters or options.ignores(notice.code))
 
 
 def _worst_of_each(verdicts: Iterable[Judged]) -> list[Judged]:

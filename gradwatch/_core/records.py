@@ -14,7 +14,8 @@ from gradwatch._numerics.verdict import Compared
 KINDS: tuple[Kind, ...] = get_args(Kind)
 SUSPICIONS = (
     *("altered_gradient", "precision_loss", "stale_gradient", "accumulation", "no_gradient", "not_optimized"),
-    *("stepped_twice", "lost_update", "clipping", "spike", "vanishing"),
+    *("stepped_twice", "lost_update", "clipping", "spike", "vanishing", "nonfinite_loss"),
+    *("future_leak", "label_shift", "train_mode", "schedule", "resume", "repeated_data", "same_data"),
 )
 """The codes of notices about the training. The others, about gradwatch, are `unchecked` and `internal_error`."""
 NOT_SELECTED = "params= leaves them out. Drop that option to check them."

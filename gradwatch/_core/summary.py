@@ -6,6 +6,7 @@ from typing import Literal, TypedDict
 from gradwatch._core.causes import percent
 from gradwatch._core.records import describe_sensitivity, list_names
 from gradwatch._core.schedule import LARGEST_OVERHEAD, STARTUP_SECONDS
+from gradwatch._core.stages import Stage, stages_of
 
 LEAST_COVERAGE = 0.9  # below this, a run without alerts is not called healthy
 _RAN_UNCHECKED = "it ran only on steps that were not checked. Raise budget=, or set every_n_steps=1 for a while."
@@ -55,6 +56,8 @@ class Summary:
     """Those that stepped, and had no update checked."""
     unchecked_backwards: list[str] = field(default_factory=list)
     """The hand-written ones that ran, and only on steps that were not checked."""
+    examined: dict[str, str] = field(default_factory=dict)
+    """As `Result.examined`, over the whole run."""
 
     @property
     def verdict(self) -> Literal["alerts", "healthy", "unchecked"]:
@@ -95,6 +98,13 @@ class Summary:
         if self.unchecked_backwards:
             gaps.append(f"the hand-written backward of {list_names(self.unchecked_backwards)}: {_RAN_UNCHECKED}")
         return gaps
+
+    @property
+    def stages(self) -> list[Stage]:
+        """Empty if there are alerts, which come first, or if there is no record of what was examined."""
+        if self.alert_count or not self.examined:
+            return []
+        return stages_of(self.examined, {each["code"] for each in self.suspicions})
 
     @property
     def sensitivity(self) -> list[str]:

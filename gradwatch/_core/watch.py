@@ -6,7 +6,8 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Any, TypeVar
 
-from gradwatch._core.monitor import Monitor
+from gradwatch._core.errors import foreign
+from gradwatch._core.monitor import STATE_VERSION, Monitor
 from gradwatch._core.records import Alert, GradientError, Notice
 
 Result = TypeVar("Result")
@@ -45,13 +46,26 @@ class Watch(ABC):
         loss.backward()
 
     def state_dict(self) -> dict[str, Any]:
-        """The step count and the alert history, as plain values to put in a checkpoint."""
-        return {**self._monitor.state_dict(), "step": self._step}
+        """The step count, the alert history and fingerprints of this moment, as plain values for a checkpoint."""
+        state = {"step": self._step}
+        with self._monitor.guard("taking fingerprints for the checkpoint", "check"):
+            state |= self._fingerprints()
+        return {**self._monitor.state_dict(), **state}
+
+    @abstractmethod
+    def _fingerprints(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _expect(self, state: Mapping[str, Any]) -> None:
+        """Takes what `_fingerprints` returned, among the rest of a state."""
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         """Call it before the first step of a resumed run, so that the plots go on at the right step."""
         if state is not None:  # a checkpoint from before gradwatch was added
             self._monitor.load_state_dict(state)
+            if isinstance(state, Mapping) and state.get("version") == STATE_VERSION:
+                with self._monitor.guard("reading the checkpoint's fingerprints", "check"), foreign("reading them"):
+                    self._expect(state)
             if isinstance(state, Mapping) and isinstance(state.get("step"), int):
                 self.go_to(state["step"])
 

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +13,7 @@ import mxnet as mx
 import numpy as np
 
 from gradwatch._core.causes import Cause
-from gradwatch._core.checks import Request
+from gradwatch._core.checks import Request, Result
 from gradwatch._core.monitor import Monitor
 from gradwatch._core.options import Options
 from gradwatch._core.outcome import Outcome, conclude
@@ -30,6 +30,7 @@ from gradwatch._gluon.capture.statistics import Statistics
 from gradwatch._gluon.capture.updates import Rotation, Update
 from gradwatch._gluon.checks import Checks
 from gradwatch._gluon.idle import Idleness
+from gradwatch._gluon.recipe import Recipe
 from gradwatch._gluon.recorded import RecordedStep, Watched
 from gradwatch._gluon.replay import isolation
 from gradwatch._gluon.replay.rerun import micro_batch_of
@@ -118,7 +119,9 @@ class GluonWatch(Watch):
         self._pending: list[Outcome] = []
         """What was found after an update, and acts at the next."""
         self._tracer = GluonTracer(net, trainer, self._monitor)
+        self._recipe = Recipe(net, trainer, self._monitor)
         self._hooks = ExitStack()
+        self._hooks.callback(self._recipe.close)
         self._hooks.callback(self._tracer.close)
         self._hooks.callback(self._sightings.close)
         self._hooks.callback(private.patch_method(trainer, private.REDUCE, self._reduce))
@@ -126,8 +129,15 @@ class GluonWatch(Watch):
         if options.rerun_spikes and not in_estimator:
             self._hooks.callback(follow_backward(self._batches))
 
+    def _fingerprints(self) -> dict[str, Any]:
+        return self._recipe.state_dict()
+
+    def _expect(self, state: Mapping[str, Any]) -> None:
+        self._recipe.load_state_dict(state)
+
     def begin_step(self, shapes: Hashable = None, follows_update: bool = False) -> None:
         self._tracer.begin_step(self._step)
+        self._recipe.begin_step()
         if self._monitor.schedule.due(self._step, shapes) and self._current.recorded is None:
             self._note(self._sightings.take(), is_checked=False)  # it ran too early to be recorded
             self._current.recorded = RecordedStep(self._watched, follows_update, self._after_checked_pass)
@@ -217,6 +227,9 @@ class GluonWatch(Watch):
         self._read_late()
         self._tracer.before_update(self._step)
         self._read()
+        with self._monitor.guard("following the loop"):
+            if notices := self._recipe.before_update(self._step):
+                self._pending.append(conclude(Result(notices=notices), self._options, self._step, self._rank))
         outcomes = self._pending
         self._pending = []
         if outcomes:

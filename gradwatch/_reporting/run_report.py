@@ -4,6 +4,7 @@ import posixpath
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from gradwatch._core import stages
 from gradwatch._core.records import Alert, list_names
 from gradwatch._core.summary import counted
 from gradwatch._reporting import alert_log, stored, summary, wording
@@ -55,6 +56,7 @@ class RunReport:
             "reservations": self.totals.reservations,
             **asdict(self.totals),
             "causes": [{**asdict(cause), "next_step": wording.next_step(cause)} for cause in self.causes],
+            "stages": [stage._asdict() for stage in self.totals.stages],
             "damaged_lines": self.damaged_lines,
         }
 
@@ -70,6 +72,8 @@ class RunReport:
         if totals.gaps:
             blocks.append(["Not covered:", *totals.gaps])
         blocks += [[line.strip() for line in f"Notice: {notice}".split("\n")] for notice in totals.other_notices]
+        if totals.stages:
+            blocks.append(["Stage by stage:", *stages.in_words(totals.stages)])
         return "\n\n".join("\n  ".join(map(printable, block)) for block in blocks)
 
 

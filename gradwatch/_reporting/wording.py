@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from gradwatch._core.causes import FLOAT16_REMEDY
 from gradwatch._core.records import list_names
 from gradwatch._core.summary import Summary, Suspicion, Uncovered, counted
 from gradwatch._reporting.bundles import REPRODUCE
@@ -113,6 +114,8 @@ def next_step(cause: AlertGroup) -> str:
             f"A repeat did not show it. Run the job on other hardware than that of rank {cause.ranks[0]}; if it comes "
             "back, look for a race or uninitialised memory."
         )
+    if FLOAT16_REMEDY in cause.message:
+        return f"The gradient is not at fault: float16 is too narrow for this optimizer. {FLOAT16_REMEDY}"
     if cause.paths[0] in _BY_PATH and (not cause.operation or cause.paths[0] == "update"):
         return _BY_PATH[cause.paths[0]]
     if cause.kinds == ["nonfinite"]:

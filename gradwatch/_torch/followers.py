@@ -1,6 +1,6 @@
 """What follows the loop on every step, checked or not, and keeps state of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gradwatch._core.checks import Result
@@ -29,4 +29,14 @@ class Follower:
     def after_update(self, update: "Update") -> Result | None:
         """What it returns acts at the next update."""
 
+    def finish(self, failed: bool) -> Result | None:
+        """As the run ends. After a failure it must wait for nothing."""
+
     def close(self) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]:
+        """Its own keys of the checkpoint's state. It may be called at any time, also after `close`."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The whole state, which may be from before its keys existed."""

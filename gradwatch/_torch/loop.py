@@ -3,7 +3,7 @@
 import atexit
 import sys
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any, TypeVar
@@ -33,6 +33,7 @@ from gradwatch._torch.distributed.ranks import Ranks
 from gradwatch._torch.every_step import EveryStep
 from gradwatch._torch.follower_table import FOLLOWERS
 from gradwatch._torch.model import Model, parameters_of
+from gradwatch._torch.recipe.table import RECIPE
 from gradwatch._torch.replay.rerun import MicroBatch, own_copy
 from gradwatch._torch.step_counter import StepCounter
 from gradwatch._torch.update import Run, Update
@@ -120,7 +121,7 @@ class TorchWatch(Watch):
             # Rank 0 checks what is new on its own, and must not act on that before the others have heard.
             if self._run.every_step.acts_only_at_checks:
                 monitor.schedule.follows_novelty = False
-        self._run.followers = [kind(self.model, monitor) for kind in FOLLOWERS]
+        self._run.followers = [kind(self.model, monitor) for kind in (*FOLLOWERS, *RECIPE)]
         for follower in self._run.followers:
             self.on_close.callback(follower.close)
         self._graphs = Graphs()
@@ -146,6 +147,13 @@ class TorchWatch(Watch):
 
     def _label_of(self, optimizer: Optimizer) -> str:
         return self._run.every_step.label_of(optimizer, parameters_of(optimizer))
+
+    def _fingerprints(self) -> dict[str, Any]:
+        return {key: value for follower in self._run.followers for key, value in follower.state_dict().items()}
+
+    def _expect(self, state: Mapping[str, Any]) -> None:
+        for follower in self._run.followers if not self._closed else ():
+            follower.load_state_dict(state)
 
     def go_to(self, step: int) -> None:
         if self._counts_steps and self._begun is not None:
@@ -388,6 +396,8 @@ class TorchWatch(Watch):
         outcomes, run.waiting = run.waiting, []
         with unheard(), self._monitor.guard("finishing the last checks", "check"):
             outcomes += run.every_step.read_the_rest()
+        for result in run.tell_followers(lambda follower: follower.finish(self._failed)):
+            outcomes.append(self._monitor.conclude(max(self._step - 1, 0), result))
         if run.ranks:
             with self._monitor.guard("hearing from the other ranks", "check"):
                 outcomes = run.ranks.close(outcomes, self._failed)

@@ -307,7 +307,7 @@ def test_params_limits_the_comparison():
 
 def test_defaults_check_the_first_step_and_say_what_would_have_shown(tmp_path, capsys):
     train(on_alert="warn")
-    line, sharpness = capsys.readouterr().err.splitlines()
+    line, sharpness, *_ = capsys.readouterr().err.splitlines()
     assert "of 6 steps checked, coverage 100%, 0 alerts, overhead" in line
     assert sharpness == "  smallest error that would have shown: 1% in float32"
     assert 0 in logs.scalars(tmp_path / "runs")["gradwatch/relative_error/float64"]

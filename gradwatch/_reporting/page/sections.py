@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from gradwatch._core import stages
 from gradwatch._core.records import Alert, list_names
 from gradwatch._core.summary import Summary, Suspicion, counted, some_of
 from gradwatch._reporting import events, layer_log, wording
@@ -22,6 +23,7 @@ def story(run: RunReport) -> Iterator[Markup]:
     preface = "Each is often a bug, and sometimes meant."
     yield from _section("suspicions", "Suspicions", list(map(_suspicion, totals.suspicions)), preface)
     yield from _section("coverage", "What was covered", list(_coverage(totals, logged)))
+    yield from _section("stages", "What was ruled out", list(_stages(totals)))
     yield from _section("layers", "Layers and steps", list(_layers(run, logged)))
     figures = list(charts.figures(logged.curves, run.alerts))
     yield from _section("curves", "Curves", figures and [tag("div", figures, class_="charts")])
@@ -111,6 +113,16 @@ def _coverage(totals: Summary, logged: events.Logged) -> Iterator[Markup]:
     if totals.other_notices:
         yield tag("h3", "Notices")
         yield tag("ul", [tag("li", _lines(notice)) for notice in totals.other_notices])
+
+
+def _stages(totals: Summary) -> Iterator[Markup]:
+    if totals.stages:
+        head = tag("tr", tag("th", "Stage"), tag("th", "Ruled out"), tag("th", "Not ruled out"))
+        cells = [(stage.name, "; ".join(stage.ruled_out), " ".join(stage.caveats)) for stage in totals.stages]
+        rows = [tag("tr", [tag("td", cell) for cell in row]) for row in cells]
+        yield tag("table", tag("thead", head), tag("tbody", rows))
+        before, command, after = stages.COMPARE.split("`")
+        yield tag("p", f"{stages.UNSEEN} {before}", tag("code", command), after)
 
 
 def _layers(run: RunReport, logged: events.Logged) -> Iterator[Markup]:

@@ -21,6 +21,8 @@ from gradwatch._torch.checks.nonfinite import NonfiniteCheck
 from gradwatch._torch.checks.operator import OperatorCheck
 from gradwatch._torch.checks.recomputation import CutOffCheck, LeakCheck, RecomputationCheck
 from gradwatch._torch.checks.second_loss import SecondLossCheck
+from gradwatch._torch.checks.terms import TermCheck
+from gradwatch._torch.checks.tokens import TokenCheck
 from gradwatch._torch.checks.update import OptimizerStep, UpdateCheck
 from gradwatch._torch.recording import Recording
 from gradwatch._torch.replay.paths import FLOAT64, NATIVE
@@ -39,6 +41,8 @@ AFTER_BACKWARD: list[Row[Recording]] = [
     Row("unfused", partial(OperatorCheck, "unfused", NATIVE), ON_REQUEST, 1.5, is_alias=True),
     Row("finite_difference", FiniteDifferenceCheck, ALWAYS, 0.5),
     Row("hook", HookCheck, ALWAYS, 0.0, is_path=False),
+    Row("loss terms", TermCheck, ALWAYS, 0.0, is_path=False),
+    Row("token targets", TokenCheck, ALWAYS, 0.0, is_path=False),
 ]
 BEFORE_UPDATE: list[Row[Window]] = [
     Row("checkpoint", CutOffCheck, ALWAYS, 0.0, is_path=False),

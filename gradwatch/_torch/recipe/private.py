@@ -3,6 +3,7 @@
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.optim.lr_scheduler import LRScheduler, SequentialLR
@@ -14,6 +15,11 @@ class _LastingHandles(dict[object, object]):
     def __setitem__(self, key: object, handle: object) -> None:
         if handle is not None:
             super().__setitem__(key, handle)
+
+
+def is_torchs_own(function: Node) -> bool:
+    """Not a Function in Python or C++, which may communicate or overwrite what it saved."""
+    return getattr(torch._C._functions, type(function).__name__, None) is type(function)
 
 
 def allow_second_call(function: Node) -> bool:

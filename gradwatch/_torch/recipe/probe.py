@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node as AutogradNode
 
+from gradwatch._core.errors import NotCheckable, foreign
 from gradwatch._torch import devices, private
 from gradwatch._torch.capture.backward import OwnHook
 from gradwatch._torch.capture.nodes import Nodes
-from gradwatch._torch.recipe.private import allow_second_call
+from gradwatch._torch.recipe.private import allow_second_call, is_torchs_own
 from gradwatch._torch.recipe.tokens import TokenLoss, Tokens
 from gradwatch._torch.recording import Node
 from gradwatch._torch.tensors import fingerprint, is_ordinary, size_of
@@ -108,7 +108,7 @@ class Probe:
                 self.arrivals.append(self._visit(None, flows[number].visits, flows[number].gradient))
         if function.name() == "EmbeddingBackward0":
             del self._flows[function]
-        elif isinstance(function, BackwardCFunction) or hasattr(function, "variable"):
+        elif not is_torchs_own(function) or hasattr(function, "variable"):
             for number, flow in self._flows.pop(function).items():
                 if (gradient := live[number]) is not None:
                     self._waiting.append((fingerprint(gradient), flow, function.name().removesuffix("Backward")))
@@ -152,7 +152,7 @@ class Probe:
         return place
 
     def _after(self, function: Any, nodes: Nodes, sent: Slots, live: Slots) -> None:
-        if isinstance(function, BackwardCFunction):
+        if not is_torchs_own(function):
             for gradient, edge in zip(sent, function.next_functions, strict=False):
                 self.claim(gradient, *edge)
             return
@@ -161,7 +161,12 @@ class Probe:
         parents = [visit for flow in flows.values() for visit in flow.visits]
         marks = nodes.autograd.marks_on(function)
         node = marks[-1][1][0] if marks else parents[0].node
-        results = function(*(flows[number].gradient if number in flows else None for number in range(len(live))))
+        try:
+            with foreign(function.name()):
+                results = function(*(flows[each].gradient if each in flows else None for each in range(len(live))))
+        except NotCheckable:
+            self.obstacles.append(function.name())
+            return
         results = results if isinstance(results, tuple) else (results,)
         for result, gradient, (following, number) in zip(results, sent, function.next_functions, strict=True):
             is_weight = isinstance(getattr(following, "variable", None), nn.Parameter)
