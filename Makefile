@@ -3,19 +3,26 @@ VENV := .venv
 BIN := $(VENV)/bin
 NEWEST := .venv-newest
 
+# The tests start hundreds of processes, and each would compile gradwatch anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-torch test-newest test-stacks lint
 
 demo: $(VENV)/demo-ready
 	$(BIN)/python examples/digits.py
 
-test: test-torch test-gluon
+# The main suite in brief: each test on a quarter of its cases, without those that start several processes.
+test: $(VENV)/test-ready
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile --disable-warnings --thin=4 \
+		--ignore=tests/torch_backend/distributed --ignore=tests/run/test_run_children.py
 
 test-torch: $(VENV)/test-ready
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile --disable-warnings
 
 # The torch that a plain `pip install` gets. Tests of bugs that it has fixed skip themselves.
 test-newest: $(NEWEST)/test-ready
-	OMP_NUM_THREADS=1 $(NEWEST)/bin/python -m pytest -q -n 2 --dist loadfile --disable-warnings tests/torch_backend tests/integrations
+	OMP_NUM_THREADS=1 $(NEWEST)/bin/python -m pytest -q -n 2 --dist loadfile --disable-warnings $(if $(ALL),,--thin=4) \
+		tests/torch_backend tests/integrations
 
 # Third-party trainers and kernels: a large install, and slow.
 test-stacks: $(VENV)/stacks-ready
@@ -37,9 +44,12 @@ $(VENV)/test-ready: $(VENV)/demo-ready tests/requirements.txt
 	$(BIN)/python -m pip install -q -e ".[notify,transformers]" -r tests/requirements.txt
 	touch $@
 
-$(NEWEST)/test-ready: pyproject.toml tests/requirements.txt
+$(NEWEST)/torch-ready: pyproject.toml
 	$(PYTHON) -m venv $(NEWEST)
 	$(NEWEST)/bin/python -m pip install -q --upgrade torch torchvision
+	touch $@
+
+$(NEWEST)/test-ready: $(NEWEST)/torch-ready tests/requirements.txt
 	$(NEWEST)/bin/python -m pip install -q -e ".[lightning,notify,transformers]" -r tests/requirements.txt
 	touch $@
 
