@@ -153,7 +153,7 @@ class Judge:
             if theirs is None or (distance := _distance(ours, theirs)) is None:
                 continue
             name = parent_of(ours.module) if ours.is_input else ours.module
-            place = self._place("forward", name, distance, self._explained_in_forward())
+            place = self._place("forward", name, distance, self._explained_in_forward(_gain(ours, theirs)))
             kind = self._draws(states, (ours.random_state, theirs.random_state), ours.split == theirs.split)
             states = ours.random_state, theirs.random_state
             if not place.jumps:
@@ -163,8 +163,8 @@ class Judge:
             yield _sized(place, ours.whole, theirs.whole)
         self._states = states
 
-    def _explained_in_forward(self) -> float:
-        return MARGIN * (max(self._level, self._drift) + self._floor)
+    def _explained_in_forward(self, gain: float = 1.0) -> float:
+        return MARGIN * (max(self._level, gain * self._drift) + self._floor)
 
     def _draws(self, before: tuple[int, int], after: tuple[int, int], has_same_split: bool) -> str:
         """What the runs did with their random generators since the last place that both have."""
@@ -269,6 +269,15 @@ def _distance(ours: Activation, theirs: Activation) -> float | None:
     if ours.split == theirs.split:
         return ours.whole.distance(theirs.whole)
     return ours.pooled.distance(theirs.pooled) if ours.pooled_shape == theirs.pooled_shape else None
+
+
+def _gain(ours: Activation, theirs: Activation) -> float:
+    """A bias that has drifted moves all rows alike, and so counts for more in a sum in which the rest cancels."""
+    pooled = ours.pooled
+    if ours.split == theirs.split or not (pooled.is_finite and pooled.squares):
+        return 1.0
+    rows = pooled.count / math.prod(ours.pooled_shape)
+    return max(math.sqrt(rows * pooled.squares / max(pooled.squares, float(pooled.sums @ pooled.sums))), 1.0)
 
 
 def _least_sizes(pairs: dict[str, tuple[Sketch, Sketch]], floor: float) -> dict[str, float]:

@@ -147,7 +147,7 @@ def label(place: Place, side: int = 0) -> str:
 
 
 def share(distance: float) -> str:
-    if distance >= 0.001:
+    if distance >= 1e-4:
         return f"{distance:.0%}" if distance >= 0.1 else f"{100 * distance:.2g}%"
     return f"{distance:.0e}" if distance else "0"
 

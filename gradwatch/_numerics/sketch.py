@@ -33,7 +33,7 @@ def mixed(numbers: Any) -> Any:
 
 @cache
 def signs(count: int) -> NDArray[np.int8]:
-    return np.where(mixed(np.arange(count, dtype=np.int64) + count * count) < 0, -1, 1).astype(np.int8)
+    return np.where(mixed(np.arange(count, dtype=np.int64) + count * count) & 1, -1, 1).astype(np.int8)
 
 
 def hashed_rows(bits: Any, columns: Any) -> Any:

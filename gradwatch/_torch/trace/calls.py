@@ -20,7 +20,7 @@ from gradwatch._torch import devices, private
 from gradwatch._torch.capture.intercept import is_own_work
 from gradwatch._torch.tensors import is_ordinary, tensors_in
 
-# The private APIs of this file. tests/torch_backend/test_module_calls.py pins what each does.
+# The private APIs of this file. tests/compare/test_traces.py pins what each does.
 COMPILED_CALL = "torch.nn.Module:_compiled_call_impl"
 COMPILED_ENTRY = "torch._dynamo.eval_frame:_callback_from_stance"
 """Called, with Dynamo still off, by the wrapper of compiled code. That runs its list of `cleanups` as it leaves."""

@@ -1,0 +1,47 @@
+"""Run by torchrun: one job in each way of spreading it over two ranks."""
+
+import sys
+from pathlib import Path
+
+import torch.distributed as dist
+from compared_jobs import run
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.optim import AdamW
+
+
+def own_rows(batch):
+    return [batch[dist.get_rank() :: 2]]
+
+
+def shard(model):
+    for module in (*model.layers, model):
+        fully_shard(module)
+
+
+def split_features(model):
+    for layer in model.layers:
+        parallelize_module(layer.feed, init_device_mesh("cpu", (2,)), {"0": ColwiseParallel(), "3": RowwiseParallel()})
+
+
+def summed(model, optimizer, step):
+    for each in model.parameters():
+        dist.all_reduce(each.grad)
+
+
+JOBS = {
+    "ddp": {"wrap": nn.parallel.DistributedDataParallel, "split": own_rows},
+    "fsdp": {"edit": shard, "split": own_rows, "steps": 6},
+    "tensor parallel": {"edit": split_features, "optimizer": lambda parameters: AdamW(parameters, 1e-2, foreach=False)},
+    "summed": {"before_update": summed, "split": own_rows},
+    "not reduced": {"split": own_rows},
+    "same rows": {"wrap": nn.parallel.DistributedDataParallel, "split": lambda batch: [batch[::2]]},
+}
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    for name, job in JOBS.items():
+        run(**job, log_dir=Path(sys.argv[1], str(dist.get_rank()), name))  # as on machines that share no disk
+    dist.destroy_process_group()
