@@ -38,8 +38,9 @@ def test_operators_are_unpatched_between_checks_and_everything_afterwards():
 
     net, loss_fn, batch = faulty()
     trainer, plain = sgd(net), entry_points()
-    with gradwatch.watch(net, trainer, every_n_steps=2) as watch:
-        through_forward(watch, net, trainer, loss_fn, batch)
+    with gradwatch.watch(net, trainer, every_n_steps=4) as watch:
+        for _ in range(3):  # these are traced
+            through_forward(watch, net, trainer, loss_fn, batch)
         assert entry_points()[:3] == plain[:3]
         through_forward(watch, net, trainer, loss_fn, batch)
         assert entry_points()[:3] != plain[:3]
