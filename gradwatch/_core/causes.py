@@ -1,5 +1,6 @@
 """Why a gradient is wrong, and the words that say so."""
 
+import linecache
 import math
 import os
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from gradwatch._numerics.verdict import Fault
 
 SENTINEL = "sentinel"
 """The path of a NaN or Inf that was found without a comparison."""
+LONGEST_SOURCE = 200
 FLOAT16_REMEDY = "Keep the weights in float32 under autocast with a GradScaler, or use bfloat16."
 
 
@@ -79,6 +81,13 @@ def explanation(cause: Cause, verdict: Fault, others: int) -> list[str]:
     repeat = {True: "a repeat gives the same wrong value", False: "a repeat did not show it: suspect the hardware, "
               "a race or uninitialised memory", None: ""}[verdict.persistent]  # fmt: skip
     return [line for line in ("; ".join(opening), *cause.details, repeat) if line]
+
+
+def source_at(location: str | None) -> str | None:
+    """It is read during the run, since the file may change, or be on another machine than the report."""
+    file, _, line = (location or "").rpartition(":")
+    text = linecache.getline(file, int(line)).strip() if line.isdigit() else ""
+    return text[:LONGEST_SOURCE] or None
 
 
 def shorten(location: str) -> str:

@@ -297,6 +297,7 @@ class Monitor:
             seconds=self.schedule.own_seconds,
             overflows=self._overflows,
             alert_count=self._policy.count,
+            cause_count=len(self._policy.causes),
             notices=[str(notice) for notice in self.notices],
             suspicions=list(self._suspicions.values()),
             uncovered=_listed(coverage),

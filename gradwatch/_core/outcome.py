@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeVar
 
-from gradwatch._core.causes import Cause, explanation, headline, percent
+from gradwatch._core.causes import Cause, explanation, headline, percent, source_at
 from gradwatch._core.checks import Result
 from gradwatch._core.coverage import Coverage, coverage_of
 from gradwatch._core.options import Options
@@ -83,9 +83,8 @@ def conclude(
         for fault, message in zip(faults, messages, strict=True):
             alerted.add((fault.parameter, fault.path == "update"))
             place = cause.operation, cause.module, cause.location
-            alerts.append(
-                Alert(fault.kind, step, fault.parameter, fault.path, message, *place, rank or 0, fault.persistent)
-            )
+            alert = Alert(fault.kind, step, fault.parameter, fault.path, message, *place, rank or 0, fault.persistent)
+            alerts.append(replace(alert, source=source_at(cause.location)))
     said = {notice.key: notice.at(step) for notice in notices if not _is_ignored(notice, options)}
     coverage = None if trained is None else coverage_of(result.verdicts, options, trained, selected)
     unchecked = dict.fromkeys(each for each in result.verdicts if isinstance(each, Unchecked) and not each.quiet)

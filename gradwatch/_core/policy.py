@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from gradwatch._core.errors import describe_error, is_interruption
 from gradwatch._core.options import Options, Response
-from gradwatch._core.records import Alert, GradientError, GradientWarning, Notice, first_of_each_cause
+from gradwatch._core.records import Alert, GradientError, GradientWarning, Notice, cause_of, first_of_each_cause
 
 MOST_ALERTS = 10_000
 MOST_LATE_CAUSES = 100  # beyond MOST_ALERTS, which one NaN in a large model can use up, a new cause still gets one
@@ -57,6 +57,7 @@ class Policy:
     def __init__(self, options: Options, notice: Callable[[str], None], speaks: bool = True) -> None:
         self.alerts: list[Alert] = []
         self.count = 0
+        self.causes: set[object] = set()
         self._options, self._notice, self._speaks = options, notice, speaks
         self._occurrences: Counter[tuple[str, str, int]] = Counter()
         self._warned = KnownCauses()
@@ -79,11 +80,13 @@ class Policy:
                 kept.append(alert)
         self.alerts += kept
         self.count += len(alerts)
+        self.causes.update(map(cause_of, kept))
         return kept
 
     def restore(self, alerts: Sequence[Alert], count: int) -> None:
         """A cause that outlives a resume is still said aloud once more: the old warning is in another log."""
         self.alerts[:], self.count = alerts, count
+        self.causes = set(map(cause_of, alerts))
         self._occurrences = Counter((alert.parameter, alert.kind, alert.rank) for alert in alerts)
 
     def respond(self, alerts: Sequence[Alert], suspicions: Sequence[Notice] = ()) -> Action:

@@ -58,6 +58,8 @@ class Alert:
     rank: int = 0
     persistent: bool | None = None
     """Whether a repeat of the step gave the same wrong value; None when it was not repeated."""
+    source: str | None = None
+    """The text of the line at `location`."""
 
     def __str__(self) -> str:
         return self.message
@@ -218,6 +220,12 @@ def describe_sensitivity(smallest_errors: Mapping[str, float]) -> list[str]:
     """One line, or none if nothing was covered."""
     errors = [f"{100 * error:.2g}% in {precision}" for precision, error in sorted(smallest_errors.items())]
     return [f"smallest error that would have shown: {', '.join(errors)}"] if errors else []
+
+
+def cause_of(alert: Alert) -> tuple[object, ...]:
+    """One line of code is one cause, however many layers run it."""
+    module = None if alert.operation and alert.location else alert.module
+    return alert.operation, module, alert.location, alert.kind == "nonfinite", alert.path == "update"
 
 
 def first_of_each_cause(alerts: Sequence[Alert]) -> list[Alert]:

@@ -58,6 +58,8 @@ class Summary:
     """The hand-written ones that ran, and only on steps that were not checked."""
     examined: dict[str, str] = field(default_factory=dict)
     """As `Result.examined`, over the whole run."""
+    cause_count: int = 0
+    """Of the alerts on record."""
 
     @property
     def verdict(self) -> Literal["alerts", "healthy", "unchecked"]:
@@ -140,11 +142,16 @@ class Summary:
         codes = ", ".join(dict.fromkeys(each["code"] for each in self.suspicions))
         return [f"{counted(len(self.suspicions), 'suspicion')} ({codes})"] if codes else []
 
+    @property
+    def _alerts_text(self) -> str:
+        alerts = counted(self.alert_count, "alert")
+        return f"{counted(self.cause_count, 'cause')} behind {alerts}" if self.cause_count else alerts
+
     def __str__(self) -> str:
         parts = [
             f"{self.checked_steps} of {self.steps} steps checked",
             f"coverage {self.coverage_text}",
-            (" and " if self.alert_count else " but ").join([counted(self.alert_count, "alert"), *self._suspected]),
+            (" and " if self.alert_count else " but ").join([self._alerts_text, *self._suspected]),
             f"overhead {self.overhead_text}",
         ]
         if self.overflows:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from gradwatch._core.records import Alert
+from gradwatch._core.records import Alert, cause_of
 from gradwatch._numerics.gap import Kind
 
 
@@ -13,6 +13,7 @@ class AlertGroup:
     module: str | None
     """That of the first alert."""
     location: str | None
+    source: str | None
     first_step: int
     last_step: int
     kinds: list[Kind]
@@ -28,12 +29,6 @@ class AlertGroup:
     @property
     def steps(self) -> str:
         return str(self.first_step) + (f" to {self.last_step}" if self.last_step > self.first_step else "")
-
-
-def cause_of(alert: Alert) -> tuple[object, ...]:
-    """One line of code is one cause, however many layers run it."""
-    module = None if alert.operation and alert.location else alert.module
-    return alert.operation, module, alert.location, alert.kind == "nonfinite", alert.path == "update"
 
 
 def group_by_cause(alerts: Iterable[Alert]) -> list[AlertGroup]:
@@ -59,6 +54,7 @@ def _group(alerts: list[Alert]) -> AlertGroup:
         operation=first.operation,
         module=first.module,
         location=first.location,
+        source=first.source,
         first_step=first.step,
         last_step=alerts[-1].step,
         kinds=list(dict.fromkeys(alert.kind for alert in alerts)),

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from gradwatch._core.errors import contained
-from gradwatch._core.records import Alert, Notice
+from gradwatch._core.records import Alert, Notice, cause_of
 from gradwatch._core.summary import Summary
 from gradwatch._core.trace import Trace
 from gradwatch._numerics.verdict import Compared, Fault
@@ -19,7 +19,7 @@ from gradwatch._reporting.drawing_times import DrawingTimes
 from gradwatch._reporting.failures import Notify, tolerated
 from gradwatch._reporting.files import open_files
 from gradwatch._reporting.folders import Folder
-from gradwatch._reporting.grouping import cause_of, group_by_cause
+from gradwatch._reporting.grouping import group_by_cause
 from gradwatch._reporting.layout import layout
 from gradwatch._reporting.notifications import Notifier
 from gradwatch._reporting.thinning import Thinning, Write

@@ -28,8 +28,9 @@ class RunReport:
         if damaged and not (alerts or totals.alert_count):  # passing over it would give an all-clear
             raise stored.Damaged(f"{folder / alert_log.FILE_NAME}, line {damaged[0]}, is damaged")
         # The log can be ahead: the run was killed, or started again here without its checkpoint.
-        totals = replace(totals, alert_count=max(totals.alert_count, len(alerts)))
-        return cls(folder, totals, alerts, group_by_cause(alerts), damaged)
+        causes = group_by_cause(alerts)
+        totals = replace(totals, alert_count=max(totals.alert_count, len(alerts)), cause_count=len(causes))
+        return cls(folder, totals, alerts, causes, damaged)
 
     @property
     def headline(self) -> str:
@@ -64,8 +65,11 @@ class RunReport:
         totals = self.totals
         blocks = [[f"{self.folder}: {self.headline}", str(totals), *totals.sensitivity, *self.caveats, *self.thinning]]
         for number, cause in enumerate(self.causes, 1):
-            heading, parameters = f"Cause {number}: {_heading(cause)}", f"parameters: {list_names(cause.parameters, 5)}"
-            blocks.append([heading, parameters, *cause.message.split("\n"), f"next: {wording.next_step(cause)}"])
+            block = [f"Cause {number}: {_heading(cause)}"]
+            if cause.source:
+                block.append(f"line: {cause.source}")
+            block.append(f"parameters: {list_names(cause.parameters, 5)}")
+            blocks.append([*block, *cause.message.split("\n"), f"next: {wording.next_step(cause)}"])
         for each in totals.suspicions:
             heading = ", ".join(filter(None, [f"Suspicion: {each['code']}", wording.occurrence(each)]))
             blocks.append([heading, *each["message"].split("\n")])

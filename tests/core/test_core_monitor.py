@@ -21,7 +21,9 @@ def test_the_state_is_plain_and_restores_the_history():
     assert b"gradwatch" not in pickle.dumps(state)
     second.load_state_dict(json.loads(json.dumps(state)))
     assert second.alerts == first.alerts and second.summary().gaps == [f"stem.weight, stem.bias: {NO_FLOAT64}"]
-    assert "2 of 2 steps checked, coverage 50%, 2 alerts and 1 suspicion (spike)" in str(second.summary())
+    assert "2 of 2 steps checked, coverage 50%, 1 cause behind 2 alerts and 1 suspicion (spike)" in str(
+        second.summary()
+    )
 
 
 @pytest.mark.parametrize(("state", "words"), [({"version": 2}, "upgrade gradwatch"), ({}, "KeyError")])

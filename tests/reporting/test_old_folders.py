@@ -27,7 +27,7 @@ def test_the_json_report_has_only_gained_keys(monkeypatch, capsys):
 
 def test_an_absurd_stored_overhead_is_given_in_seconds(capsys):
     report(str(OLD / "run"))
-    assert "coverage 100%, 4 alerts, overhead 1.1 s, a start-up cost\n" in capsys.readouterr().out
+    assert "coverage 100%, 1 cause behind 4 alerts, overhead 1.1 s, a start-up cost\n" in capsys.readouterr().out
 
 
 def test_a_suspicion_among_the_old_notices_counts(capsys):

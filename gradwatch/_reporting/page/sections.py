@@ -38,6 +38,7 @@ def _verdict(run: RunReport) -> Markup:
     totals = run.totals
     overhead, _, detail = totals.overhead_text.replace(" (", ", ").rstrip(")").partition(", ")
     figures = {
+        **({"Causes": f"{len(run.causes):,}"} if run.causes else {}),
         "Alerts": f"{totals.alert_count:,}",
         "Suspicions": f"{len(totals.suspicions):,}",
         "Coverage": totals.coverage_text,
@@ -62,6 +63,7 @@ def _cause(number: int, cause: AlertGroup, alerts: Sequence[Alert], logged: even
     facts: dict[str, Content] = {
         "Operator": tag("code", cause.operation) if cause.operation else "not found",
         "Line": cause.location and tag("code", cause.location),
+        "Source": cause.source and tag("code", cause.source),
         "Module" + "s" * (len(modules) > 1): _names(modules, len(modules)) if modules else None,
         "Compared with": ", ".join(path for path in cause.paths if path != "sentinel"),
         "Rank": list_names([str(rank) for rank in cause.ranks], 8) if cause.ranks != [0] else None,

@@ -2,7 +2,9 @@
 
 import json
 
-from recipes import Attention, Speaker, train, unmasked
+import torch
+from handwritten import function
+from recipes import Applied, Attention, Speaker, train, unmasked
 
 from gradwatch._cli import report
 
@@ -29,3 +31,16 @@ def test_what_is_suspected_is_not_ruled_out(capsys):
     report("run", as_json=True)
     objective = json.loads(capsys.readouterr().out)["runs"][0]["stages"][1]
     assert objective["suspected"] == ["future_leak"] and "a position that sees its target" not in objective["ruled_out"]
+
+
+def test_a_run_with_alerts_counts_their_causes_and_shows_the_line(capsys):
+    wrong = function(torch.tanh, lambda gradient, x: gradient * (1 - x.tanh()))
+
+    def layer(_, x):
+        return wrong(x)
+
+    train(Speaker(Applied(layer), Attention(), Applied(layer)), log_dir="run")
+    assert "1 cause behind " in capsys.readouterr().err
+    assert report("run") == 1
+    printed = capsys.readouterr().out
+    assert "\n  line: return wrong(x)\n" in printed and "Ruled out" not in printed
