@@ -3,10 +3,11 @@
 import builtins
 import os
 import pkgutil
-import runpy
 import sys
 from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from types import ModuleType, TracebackType
+
+from gradwatch._run.private import run_module
 
 _OUR_FRAMES = ("gradwatch.", "importlib.")
 
@@ -20,10 +21,10 @@ def execute(target: str, is_module: bool, arguments: list[str]) -> None:
     path = os.path.join(os.getcwd(), target)
     if is_module:
         _put_first_on_path(os.getcwd())
-        _run_module(target)
+        run_module(target)
     elif pkgutil.get_importer(path) is not None:  # a folder or a zip file, with a __main__.py
         _put_first_on_path(path)
-        _run_module("__main__", alter_argv=False)
+        run_module("__main__", alter_argv=False)
     else:
         _put_first_on_path(os.path.dirname(os.path.realpath(path)))
         _run_file(path, main)
@@ -32,11 +33,6 @@ def execute(target: str, is_module: bool, arguments: list[str]) -> None:
 def _put_first_on_path(folder: str) -> None:
     if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
         sys.path[0] = folder
-
-
-def _run_module(name: str, alter_argv: bool = True) -> None:
-    """What `python -m` calls. The public `run_module` takes its `__main__` away again."""
-    runpy._run_module_as_main(name, alter_argv)  # type: ignore[attr-defined]
 
 
 def _run_file(path: str, main: ModuleType) -> None:

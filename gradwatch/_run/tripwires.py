@@ -56,6 +56,7 @@ def _discovery(module: str) -> Any:
 
 def _lay_in_torch(torch: Any) -> None:
     from gradwatch._core.patch import patch
+    from gradwatch._run import private
 
     def is_loader_worker() -> bool:
         return torch.utils.data.get_worker_info() is not None
@@ -80,10 +81,11 @@ def _lay_in_torch(torch: Any) -> None:
             return discovery.around_backward(proceed, *args, **kwargs)
         return proceed(*args, **kwargs)
 
-    wires = [patch(torch.optim.Optimizer, "__init__", made), patch(torch.optim.Optimizer, "__setstate__", restored)]
-    # Not through _torch/private.py, whose package imports Dynamo, which reads variables that the script may yet set.
-    if hasattr(torch.autograd, "_engine_run_backward"):
-        wires.append(patch(torch.autograd, "_engine_run_backward", backward, torch._disable_dynamo))
+    wires = [
+        patch(torch.optim.Optimizer, "__init__", made),
+        patch(torch.optim.Optimizer, "__setstate__", restored),
+        private.patch_engine(torch, backward),
+    ]
 
 
 def _lay_in_mxnet(mxnet: Any) -> None:
