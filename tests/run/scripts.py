@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 
 import logs
+import warm
 
 START = """
 import os, sys
@@ -52,9 +53,13 @@ GRADWATCH = [sys.executable, "-m", "gradwatch", "run", "--log-dir", "logs"]
 IN_STEM = {("stem.weight", "Tanh"), ("stem.bias", "Tanh")}
 
 
-def run(body, *arguments, command=GRADWATCH, start=START):
+def run(body, *arguments, command=GRADWATCH, start=START, cold=False):
+    """A script that starts with torch's import runs in a fork that has it already, unless it must be `cold`."""
     Path("train.py").write_text(start + textwrap.dedent(body))
-    return subprocess.run([*command, *(arguments or ["train.py"])], capture_output=True, text=True, timeout=280)
+    line = [*command, *(arguments or ["train.py"])]
+    if not cold and sys.platform == "linux" and start.startswith(START) and command in (GRADWATCH, PYTHON):
+        return warm.run(line)
+    return subprocess.run(line, capture_output=True, text=True, timeout=warm.TIMEOUT)
 
 
 def alerted(folder="logs"):

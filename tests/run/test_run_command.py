@@ -32,7 +32,7 @@ transformers.Trainer(Module(), arguments, train_dataset=[{"x": x} for x in torch
 @pytest.mark.parametrize("state", ["healthy", "broken"])
 @pytest.mark.parametrize("body", [LOOP, LIGHTNING, TRAINER], ids=["loop", "lightning", "trainer"])
 def test_the_verdict(body, state):
-    done = run(body, "train.py", state)
+    done = run(body, "train.py", state, cold=state == "broken")
     assert done.returncode == 0 and "of 3 steps checked, coverage 100%" in done.stderr, done.stderr
     assert alerted() == (IN_STEM if state == "broken" else set())
     assert 0 in logs.scalars(Path("logs"))["gradwatch/coverage"]
@@ -40,7 +40,9 @@ def test_the_verdict(body, state):
 
 def test_training_and_its_output_are_unchanged():
     arguments = ["--log-dir", "-m", "--", "a b"]
-    bare = run(LOOP + "os.chdir('/'); sys.stderr.close(); sys.exit(7)", "train.py", *arguments, command=PYTHON)
+    bare = run(
+        LOOP + "os.chdir('/'); sys.stderr.close(); sys.exit(7)", "train.py", *arguments, command=PYTHON, cold=True
+    )
     for target in (["train.py"], ["-m", "train"]):
         done = subprocess.run([*GRADWATCH, "--html", "page.html", *target, *arguments], capture_output=True, text=True)
         assert (done.returncode, done.stdout) == (7, bare.stdout), done.stderr

@@ -72,7 +72,7 @@ def test_an_unpickled_optimizer_is_found():
             step(model, optimizer)
     """
     run(body, "train.py", "save", command=PYTHON)
-    done = run(body)
+    done = run(body, cold=True)
     assert alerted() == IN_STEM, done.stderr
 
 

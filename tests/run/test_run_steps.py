@@ -29,7 +29,7 @@ def test_it_ends_a_script_that_catches_everything(state, status):
             except BaseException:
                 open("saved", "w")
     """
-    done = run(body, *STEPS, state)
+    done = run(body, *STEPS, state, cold=True)
     assert (done.returncode, done.stdout) == (status, "update\n" * 3), done.stderr
     assert "3 of 3 steps checked" in done.stderr and "Traceback" not in done.stderr
     assert not Path("saved").exists()
