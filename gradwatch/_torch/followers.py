@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 class Follower:
     """The methods stand in the order of a step. On a step where it has no work, each must return at once."""
 
+    awaits_gradients = False
+    """Whether to call `after_backward`."""
+
     def __init__(self, model: Model, monitor: Monitor) -> None:
         self.model = model
         self.monitor = monitor
@@ -22,6 +25,8 @@ class Follower:
         """Before its first forward pass."""
 
     def before_backward(self, roots: Sequence[Any]) -> None: ...
+
+    def after_backward(self) -> None: ...
 
     def before_update(self, update: "Update") -> Result | None:
         """What it returns joins the update's outcome."""

@@ -253,6 +253,8 @@ class TorchWatch(Watch):
             self._graphs.restart()
         if check:
             self._follow_gradients(check, check.after_backward)
+        if any(follower.awaits_gradients for follower in self._run.followers):
+            self._run.tell_followers(lambda follower: follower.after_backward())
         return result
 
     def _follow_gradients(self, check: CheckedUpdate, notify: Callable[[], None]) -> None:

@@ -26,7 +26,7 @@ from gradwatch._torch.trace.calls import data_in
 if TYPE_CHECKING:
     from gradwatch._torch.update import Update
 
-SHARED_STEPS = 4
+SHARED_STEPS = 3
 LAST_LOOK = 1024  # updates; rank 0 looks for the others' hashes at each power of two
 
 
@@ -53,6 +53,8 @@ class Data(RecipeFollower):
         self._batches: list[int] = []
         self._losses: list[Numbers] = []
         self._own: _Rank | None = None
+        if self._exchange:
+            monitor.note_examined({"same_data": f"not every rank was seen to call the model in {SHARED_STEPS} steps"})
 
     def _epoch_lengths(self) -> list[float]:
         return [length / passes for length in lengths_of(DataLoader) for passes in (1, self._most_passes)]

@@ -44,8 +44,9 @@ class Numbers:
     """A few of a tensor's values, which come from a device without a wait. Make it with torch's modes off."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._values = tensor.tolist() if tensor.is_cpu else None
-        self._transfer = None if tensor.is_cpu else devices.Transfer(tensor.detach())
+        self.is_on_host = tensor.is_cpu
+        self._values = tensor.tolist() if self.is_on_host else None
+        self._transfer = None if self.is_on_host else devices.Transfer(tensor.detach())
 
     @property
     def has_arrived(self) -> bool:

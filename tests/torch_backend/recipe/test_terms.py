@@ -153,3 +153,16 @@ def test_a_loss_that_is_not_finite_between_checks():
 def test_a_loss_that_spoils_the_gradients_is_only_an_alert():
     watch = train(nn.Linear(6, 4), lambda model, x: task(model, x) * torch.inf, torch.randn(2, 16, 6))
     assert watch.alerts and not [each for each in watch.notices if each.code == "nonfinite_loss"]
+
+
+@pytest.mark.parametrize("is_thrown_away", [False, True])
+def test_a_loss_that_is_not_finite_in_an_earlier_pass(is_thrown_away):
+    def loss_fn(model, x):
+        if is_thrown_away:
+            (task(model, x) * torch.inf).backward()
+            model.zero_grad(set_to_none=False)
+        else:
+            (task(model, x) / 2 + torch.inf).backward()
+        return task(model, x) / 2
+
+    assert set(run(loss_fn)) == (set() if is_thrown_away else {"nonfinite_loss"})
