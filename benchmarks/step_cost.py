@@ -5,22 +5,39 @@ usage: python benchmarks/step_cost.py [--device cuda] [--rounds N]
 
 import argparse
 import statistics
+import time
 
 import models
 import torch
-from timing import Loop
+from timing import Loop, now
 
 
 def fixed_cost(device):
-    """Of a model of 100 tensors. Bare and watched steps take turns, a hundred at a time."""
+    """Of a model of 100 tensors. Bare and watched steps take turns, and the means include the logs' batched writes."""
     layers = torch.nn.Sequential(*(torch.nn.LayerNorm(8) for _ in range(50))).to(device)
     loop = Loop(layers, lambda model, batch: model(batch).sin().sum(), torch.randn(4, 8, device=device))
-    extra = []
+    clock = time.process_time if device == "cpu" else now
+
+    def mean_step(watch=None):
+        start = clock()
+        for _ in range(100):
+            loop.batch = torch.randn_like(loop.batch)
+            loop.step(watch)
+        return (clock() - start) / 100
+
+    bare = [mean_step()]
+    extra = {"in a plain loop": [], "through watch.forward": []}
     for _ in range(9):
-        bare = statistics.median(loop.step() for _ in range(100))
         with loop.watched(every_n_steps=10**9) as watch:
-            extra.append(statistics.median(loop.step(watch) for _ in range(100)) - bare)
-    print(f"an unchecked step adds {1e3 * statistics.median(extra):.2f} ms to {1e3 * bare:.1f} ms", flush=True)
+            for _ in range(10):  # the first check and the trace
+                loop.step(watch)
+            watched = mean_step(), mean_step(watch)
+        bare.append(mean_step())
+        for samples, seconds in zip(extra.values(), watched, strict=True):
+            samples.append(seconds - statistics.mean(bare[-2:]))
+    for name, samples in extra.items():
+        added = 1e3 * statistics.median(samples)
+        print(f"{name}, an unchecked step adds {added:.2f} ms to {1e3 * statistics.median(bare):.1f} ms", flush=True)
 
 
 def measure(build, device, rounds):
