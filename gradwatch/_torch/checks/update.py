@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradwatch._core import wiring
-from gradwatch._core.causes import Cause, percent
+from gradwatch._core.causes import FLOAT16_REMEDY, Cause, percent
 from gradwatch._core.checks import Finding, Request, Result
 from gradwatch._core.errors import NotCheckable, attempt
 from gradwatch._core.records import Notice
@@ -249,6 +249,9 @@ def _cause(optimizer: Optimizer, part: str | None, sample: Sample) -> Cause:
     details = [f"the figures are those of its state {part!r}"] if part else []
     details += [f"it runs with {key}=True; try without" for key in ("fused", "foreach") if group.get(key)]
     details += ["the parameter is not contiguous; try .contiguous()"] * (not sample.parameter.is_contiguous())
+    if sample.weight.dtype == torch.float16 and isinstance(eps := group.get("eps"), float):
+        lost = "the squares of small gradients" if eps >= 2**-24 else f"eps={eps:g} and the squares of small gradients"
+        details.insert(0, f"the weights are float16, in which {lost} round to zero. {FLOAT16_REMEDY}")
     code = getattr(inspect.unwrap(type(optimizer).step), "__code__", None)
     return Cause(
         f"{type(optimizer).__name__}.step", None, code and f"{code.co_filename}:{code.co_firstlineno}", tuple(details)
