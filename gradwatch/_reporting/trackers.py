@@ -38,7 +38,7 @@ class Trackers:
         self._summarise = summarise
         self._kept_alerts = kept_alerts
         self._report = report
-        self._sought = [] if os.environ.get(OFF_VARIABLE) else list(_KINDS)
+        self._sought = _kinds()
         self._found: list[_Tracker] = []
         self._announced = 0
 
@@ -101,7 +101,7 @@ class Trackers:
 
 def end_tracked_runs(report: Notify) -> None:
     """For a process that is about to be killed, which would lose what the libraries have not yet sent."""
-    for kind in _KINDS:
+    for kind in _kinds():
         with _tolerated(kind, report):
             if kind.module in sys.modules and kind.open_run(sys.modules[kind.module]):
                 kind.end_run(sys.modules[kind.module])
@@ -253,4 +253,5 @@ class _MLflow(_Tracker):
         """MLflow sends no messages. The status has the alerts."""
 
 
-_KINDS: tuple[type[_Tracker], ...] = (_WeightsAndBiases, _MLflow)
+def _kinds() -> list[type[_Tracker]]:
+    return [] if os.environ.get(OFF_VARIABLE) else [_WeightsAndBiases, _MLflow]
