@@ -6,7 +6,7 @@ NEWEST := .venv-newest
 # The tests start hundreds of processes, and each would compile gradwatch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-torch test-newest test-stacks lint
+.PHONY: demo test test-torch test-newest test-stacks test-engines lint
 
 demo: $(VENV)/demo-ready
 	$(BIN)/python examples/digits.py
@@ -27,6 +27,10 @@ test-newest: $(NEWEST)/test-ready
 # Third-party trainers and kernels: a large install, and slow.
 test-stacks: $(VENV)/stacks-ready
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --disable-warnings tests/stacks
+
+# DeepSpeed, FSDP, DTensor, pipelines and megatron-core, on two and four CPU ranks.
+test-engines: $(VENV)/engines-ready
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --disable-warnings tests/engines
 
 lint: $(VENV)/test-ready
 	$(BIN)/ruff check .
@@ -57,6 +61,13 @@ $(NEWEST)/test-ready: $(NEWEST)/torch-ready tests/requirements.txt
 $(VENV)/stacks-ready: $(VENV)/test-ready tests/stacks/requirements.txt
 	$(BIN)/python -m pip install -q -r tests/stacks/requirements.txt
 	$(BIN)/python -m pip install -q --no-deps liger-kernel
+	touch $@
+
+# Their own requirements would replace torch too, and DeepSpeed needs none of its kernels on a CPU.
+$(VENV)/engines-ready: $(VENV)/stacks-ready
+	$(BIN)/python -m pip install -q wheel hjson py-cpuinfo msgpack einops pydantic
+	DS_BUILD_OPS=0 $(BIN)/python -m pip install -q --no-deps --no-build-isolation deepspeed==0.20.4
+	$(BIN)/python -m pip install -q --no-deps megatron-core==0.16.1 torchao==0.18.0
 	touch $@
 
 include device.mk gluon.mk

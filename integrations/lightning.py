@@ -36,6 +36,8 @@ class GradWatchCallback(Adapter[TorchWatch], _Callback):
         super().__init__(**options)
         self._state: dict[str, Any] = {}
         self._resumed = self._updated = False
+        self._is_accumulating = False
+        """DeepSpeed accumulates by its own count, and Lightning calls its step after every batch."""
         self._unpatch: Callable[[], None] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -45,8 +47,8 @@ class GradWatchCallback(Adapter[TorchWatch], _Callback):
         self._options.select(Model(pl_module).parameters())
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        quiet, unsupported = partial(_quiet, trainer, pl_module), _unsupported_strategy(trainer)
-        make = partial(TorchWatch, pl_module, trainer.optimizers, self._options, quiet=quiet, unsupported=unsupported)
+        quiet = partial(_quiet, trainer, pl_module)
+        make = partial(TorchWatch, pl_module, trainer.optimizers, self._options, quiet=quiet)
         state, self._resumed = self._state if self._resumed else None, False
         self._start(make, _log_directory(trainer), state, _mirror(trainer))
 
@@ -60,12 +62,15 @@ class GradWatchCallback(Adapter[TorchWatch], _Callback):
         self._leave_batch()
         if watch := self._watch:
             # The step that Lightning logs against: unlike `global_step`, it counts once however many optimizers step.
-            watch.begin(trainer.fit_loop.epoch_loop._batches_that_stepped, batch)
+            if not self._is_accumulating:
+                watch.begin(trainer.fit_loop.epoch_loop._batches_that_stepped, batch)
             # There the batch and the model are as every other callback has left them.
             self._unpatch = patch(trainer.strategy, "training_step", partial(_training_step, watch, trainer))
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        self._updated = True
+        if trainer.strategy.handles_gradient_accumulation:
+            self._is_accumulating = not trainer.model.is_gradient_accumulation_boundary()
+        self._updated = not self._is_accumulating
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._leave_batch()
@@ -86,6 +91,7 @@ class GradWatchCallback(Adapter[TorchWatch], _Callback):
 
     def _finish(self, error: BaseException | None = None) -> None:
         self._leave_batch()
+        self._is_accumulating = False
         watch = self._watch
         try:
             super()._finish(error)
@@ -122,12 +128,6 @@ def _mirror(trainer: Any) -> Callable[[int, Mapping[str, float]], None]:
                 logger.log_metrics(dict(scalars), step)
 
     return log
-
-
-def _unsupported_strategy(trainer: Any) -> str | None:
-    strategy, known = trainer.strategy, _package_of(trainer).strategies
-    supported = isinstance(strategy, known.SingleDeviceStrategy | known.DDPStrategy | known.ModelParallelStrategy)
-    return None if supported and not isinstance(strategy, known.DeepSpeedStrategy) else type(strategy).__name__
 
 
 @contextmanager

@@ -32,8 +32,7 @@ class GradWatchCallback(Adapter[TorchWatch], TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, model: nn.Module, **others: Any) -> None:
         trainer = _calling_trainer()
         wrapped = model if trainer is None else trainer.model_wrapped
-        unsupported = "DeepSpeed" if args.deepspeed else None
-        make = partial(TorchWatch, wrapped, [others["optimizer"]], self._options, unsupported=unsupported)
+        make = partial(TorchWatch, wrapped, [others["optimizer"]], self._options)
         saved = state.stateful_callbacks.get(_STATE_KEY) if state.global_step else None
         watch = self._start(make, _log_directory(args), saved and saved["attributes"])
         watch.closes_on_raise = True  # the Trainer does not tell its callbacks about an error

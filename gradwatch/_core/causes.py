@@ -38,6 +38,10 @@ def _symptom(verdict: Fault) -> str:
     explained = "" if math.isnan(verdict.noise) else f"; rounding explains {percent(verdict.noise)}"
     if path == "update":
         return _update_symptom(verdict, explained)
+    if path == "weights":
+        return "has another value than its copy"
+    if path == "applied":
+        path = "the slope of the job's loss"
     if verdict.kind == "nonfinite":
         return "has a NaN or infinite gradient"
     if verdict.kind == "zero":

@@ -46,7 +46,7 @@ STAGES = {
     ],
     "reduction": [
         Mistake("reduction", "replicas whose gradients differ", _ONE_PROCESS),
-        Mistake("applied", "an applied gradient that is not the slope of the loss"),
+        Mistake("applied", "an applied gradient that is not the slope of the loss", "no engine or other rank"),
     ],
     "update": [
         Mistake("update", "a wrong optimizer step", suspicions=("lost_update", "stepped_twice", "stale_gradient")),

@@ -16,7 +16,11 @@ from gradwatch._torch.capture.recorder import Recorder
 from gradwatch._torch.capture.window import Window
 from gradwatch._torch.checker import Checker
 from gradwatch._torch.checks.update import OptimizerStep
-from gradwatch._torch.distributed import digests
+from gradwatch._torch.distributed.crossings import Crossed, Unseen
+from gradwatch._torch.distributed.gradients import Gradients, GradientSums
+from gradwatch._torch.distributed.job import Job
+from gradwatch._torch.engines.layout import Share
+from gradwatch._torch.model import parameters_of
 from gradwatch._torch.recording import Kind, Recording
 from gradwatch._torch.replay.rerun import MicroBatch
 from gradwatch._torch.tensors import local_part
@@ -45,6 +49,8 @@ class CheckedGradients:
     trained: list[str]
     """The optimizer's parameters that a recorded pass has reached."""
     window: Window
+    gradients: Gradients | None = None
+    """With several ranks, or under an engine."""
 
 
 class CheckedUpdate:
@@ -59,13 +65,18 @@ class CheckedUpdate:
         self.backward_calls = 0
         self.began_late = False
         """The last update's forward pass had started before the recording did."""
-        self.collectives: dict[Hashable, digests.Collective] = {}
+        self.missed_passes = False
+        """Some have run since the last update, and may have left gradients in an engine's buffers."""
+        self._unseen: dict[Hashable, Unseen] = {}
         self.request = Request(checker.options, (), thorough, is_budgeted)
         self._checker = checker
         self._scope = checker.next_scope(thorough)
         self.recorder = Recorder(checker.model, self._on_pass, self._on_failure, self._scope)
         self._windows: dict[int, Window] = {}
         self._passes: list[_Pass] = []
+        self._sums: GradientSums | None = None
+        self._early = Result()
+        """Of the updates inside the last backward pass."""
         self._updated: dict[int, set[int]] = {}
         """By optimizer, the ids of the parameters that it has updated since the last backward pass."""
         self._afterwards: list[Callable[[], Result]] = []
@@ -82,6 +93,12 @@ class CheckedUpdate:
     def before_backward(self) -> None:
         self.backward_calls += 1
         self._updated = {}
+        if self._sums is None and (self._scope.crossings or self._checker.model.has_engine):
+            self._checker.model.match_masters_again()
+            self._sums = GradientSums(self._checker.model, self.missed_passes)
+            self.recorder.nodes.measures_arrivals = True
+        if self._sums:
+            self._sums.before_backward()
         for window in self._windows.values():
             window.before_backward()
         # A loop that throws its NaN gradients away, as a hand-written loss scaler does, has dealt with them.
@@ -104,7 +121,10 @@ class CheckedUpdate:
             self._select()
             for window in self._windows.values():
                 window.add(recording)
-            self.collectives |= digests.collectives_in(recording)
+            if self._sums:
+                self._sums.add(recording)
+            if self.recorder.collectives:
+                self._unseen.update(self.recorder.collectives.found_in(recording))
             reached = {name for name, leaf in recording.parameters.items() if recording.live[leaf].reached}
             self._passes.append(ended := _Pass(Result(), reached, recording.began_earlier))
             ended.result = self._checker.check_pass(recording, self.request, self._scope.judge)
@@ -115,7 +135,22 @@ class CheckedUpdate:
         names = filter(self._checker.options.selects, self._checker.model.parameters())
         self.request = replace(self.request, names=dict.fromkeys(names))
 
+    def before_early_update(self, optimizer: Optimizer) -> None:
+        """It steps inside the backward pass, which is still being recorded."""
+        held = self._checker.model.named(parameters_of(optimizer))
+        self.recorder.before_write(list(held.values()))
+        if self._sums:
+            self._sums.before_early_update(held)
+        self._select()
+        step = OptimizerStep(self._checker.model, optimizer, held, self._afterwards)
+        self._early.add(self._checker.around_update.run(step, self.request))
+
+    def after_early_update(self) -> None:
+        self._early.add(self.check_applied(0))
+
     def after_backward(self) -> None:
+        if self._sums:
+            self._sums.after_backward()
         for window in self._windows.values():
             window.after_backward()
 
@@ -125,7 +160,12 @@ class CheckedUpdate:
             window.unscaled_by = scale
 
     def check_gradients(
-        self, key: int, listed: list[Tensor], scale: float, micro_batches: Sequence[MicroBatch]
+        self,
+        key: int,
+        listed: list[Tensor],
+        scale: float,
+        micro_batches: Sequence[MicroBatch],
+        engine_factor: float | None = None,
     ) -> CheckedGradients | None:
         """None if the passes that this optimizer applies were not recorded whole. `follow` it first."""
         window = self._windows[key]
@@ -143,9 +183,33 @@ class CheckedUpdate:
         window.stale_cast = self.recorder.casts.stale
         self.recorder.casts.stale = None
         window.end(listed, {each for other, ids in self._updated.items() if other != key for each in ids}, scale)
+        gradients = self._take_gradients(window, engine_factor, result)
         result.add(self._checker.before_update.run(window, self.request))
+        result.add(self._early)
+        self._early = Result()
         reached = set[str]().union(*(each.reached for each in own))
-        return CheckedGradients(result, [name for name in window.parameters if name in reached], window)
+        return CheckedGradients(result, [name for name in window.parameters if name in reached], window, gradients)
+
+    def _take_gradients(self, window: Window, engine_factor: float | None, result: Result) -> Gradients | None:
+        """One process judges them itself."""
+        if self._sums is None:
+            return None
+        with contained("measuring the applied gradient", result.notices.append):
+            held = {name: each for name, each in window.parameters.items() if name in self.request.names}
+            gradients = self._sums.take(held, engine_factor, window.scale)
+            if self.recorder.collectives:
+                gradients.are_losses_pooled = self.recorder.collectives.are_losses_pooled
+                window.may_be_averaged_later = not gradients.factor or (bool(gradients.sent) and gradients.factor != 1)
+            else:
+                result.add(self._checker.applied.run(Job([gradients]))[0])
+            return gradients
+        return None
+
+    def take_calls(self) -> tuple[dict[Hashable, Crossed], dict[Hashable, Unseen]]:
+        """Those that have crossed ranks since the last meeting."""
+        unseen = self._unseen
+        self._unseen = {}
+        return self._checker.crossings.take() if self._checker.crossings else {}, unseen
 
     def take_news(self) -> Result:
         """The findings and notices of all passes since the last call, whichever optimizer applies them."""
@@ -155,13 +219,26 @@ class CheckedUpdate:
             each.result = Result(each.result.verdicts)
         return news
 
-    def copy_optimizer(self, key: int, optimizer: Optimizer | None) -> Result:
-        step = OptimizerStep(self._checker.model, optimizer, self._windows[key].parameters, self._afterwards)
+    def copy_optimizer(self, key: int, optimizer: object) -> Result:
+        model, parameters = self._checker.model, self._windows[key].parameters
+        if not isinstance(optimizer, Share):
+            step = OptimizerStep(
+                model, optimizer if isinstance(optimizer, Optimizer) else None, parameters, self._afterwards
+            )
+        elif optimizer.optimizer:
+            parts = {name: model.parts[id(each)] for name, each in parameters.items() if each.numel()}
+            held = {name: part.held for name, part in parts.items()}
+            spans = {name: part.span for name, part in parts.items() if part.span}
+            step = OptimizerStep(model, optimizer.optimizer, held, self._afterwards, spans)
+        else:  # its updates are over
+            return Result()
         return self._checker.around_update.run(step, self.request)
 
     def start_applying(self, key: int, listed: list[Tensor]) -> None:
         self.phase = Phase.APPLYING
-        self._windows.pop(key, None)
+        window = self._windows.pop(key, None)
+        if self._sums and window:
+            self._sums.forget(window.parameters)
         self._updated[key] = set(map(id, listed))
         for each in self._passes:
             each.applied_by.add(key)

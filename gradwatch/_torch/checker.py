@@ -5,7 +5,7 @@ from itertools import count
 
 from torch.nn.parameter import is_lazy
 
-from gradwatch._core.checks import Request, Result, Runner
+from gradwatch._core.checks import Cadence, Request, Result, Row, Runner
 from gradwatch._core.errors import NotCheckable
 from gradwatch._core.options import Options
 from gradwatch._core.records import list_names
@@ -15,10 +15,13 @@ from gradwatch._torch.aten.judge import Judge
 from gradwatch._torch.capture.recorder import Recorder, Scope
 from gradwatch._torch.capture.samples import Sampler
 from gradwatch._torch.checks import AFTER_BACKWARD, AROUND_UPDATE, BEFORE_UPDATE
+from gradwatch._torch.checks.applied import AppliedCheck
+from gradwatch._torch.checks.crossings import CrossingsCheck
+from gradwatch._torch.distributed.crossings import Crossings
 from gradwatch._torch.model import Model
 from gradwatch._torch.recipe.objective import Objective
 from gradwatch._torch.recording import Kind, Recording
-from gradwatch._torch.tensors import is_ordinary, size_of
+from gradwatch._torch.tensors import size_of
 
 SMALL_STEP = 2**25  # bytes of weights, activations and gradients; up to here, "auto" also records the whole step
 MANY_TENSORS = 1000  # replaying an operator takes a millisecond, whatever its size
@@ -35,12 +38,21 @@ class Checker:
         self.patience = LEAST_PATIENCE
         """What a recorder may spend on work that leads to no backward pass, such as a validation or a rollout."""
         self._after_backward = Runner(AFTER_BACKWARD, gives_coverage=True)
+        self.applied = AppliedCheck()
+        """For an engine on one process. With several ranks, rank 0 has its own."""
+        self.crossings: CrossingsCheck | None = None
         self._most_bytes = most_bytes or SMALL_STEP
         self._sampler = Sampler()
         self._sampler.every_call = options.wants("finite_difference")
         self._turns = count()
         self._is_too_large = False
         self._cpu_found_fault = False
+
+    def measure_crossings(self, crossings: Crossings) -> None:
+        """With several ranks."""
+        check = self.crossings = CrossingsCheck(crossings)
+        row = Row("crossings", lambda: check, Cadence.ALWAYS, 0.0, is_path=False)
+        self._after_backward = Runner([*AFTER_BACKWARD, row], gives_coverage=True)
 
     def next_scope(self, thorough: bool) -> Scope:
         options = self.options
@@ -49,13 +61,15 @@ class Checker:
         wants_float64 = options.paths == "auto" or options.wants("float64")
         judge = Judge(wants_float64, wants_cpu) if wants_float64 or wants_cpu else None
         objective = Objective(next(self._turns), thorough)
+        crossings = self.crossings.crossings if self.crossings else None
         if options.scope == "step":
-            return Scope(judge, self._sampler, objective=objective)
-        return Scope(judge, self._sampler, options.scope == "auto" and self._may_fit(), self._most_bytes, objective)
+            return Scope(judge, self._sampler, objective=objective, crossings=crossings)
+        is_complete = options.scope == "auto" and self._may_fit()
+        return Scope(judge, self._sampler, is_complete, self._most_bytes, objective, crossings)
 
     def _may_fit(self) -> bool:
         parameters = self.model.parameters().values()
-        if self._is_too_large or not all(map(is_ordinary, parameters)):
+        if self._is_too_large or not self.model.can_run_again:
             return False
         if len(parameters) >= MANY_TENSORS and self._most_bytes < math.inf:
             return False

@@ -21,9 +21,11 @@ from gradwatch._torch import private
 from gradwatch._torch.by_hand import ByHand, HandUpdates
 from gradwatch._torch.capture.intercept import is_own_work
 from gradwatch._torch.capture.steps import innermost
+from gradwatch._torch.engines.table import layout_of
 from gradwatch._torch.loop import TorchWatch
 from gradwatch._torch.model import parameters_of
-from gradwatch._torch.owners import Names, roots_of
+from gradwatch._torch.owners import Names, all_parameters, roots_of
+from gradwatch._torch.tensors import distinct
 
 TorchRun = Run[TorchWatch]
 
@@ -129,7 +131,7 @@ class Discovery:
 
     def _place(self, optimizer: Optimizer, has_stepped: bool = False) -> TorchRun:
         self._refused.add(optimizer)  # unless all goes well: a search at every step would be slow
-        parameters = parameters_of(optimizer)
+        parameters = self._weights_behind(optimizer)
         origin = _origin(parameters)
         run = self._run_to_join(parameters, origin)
         if run is None:
@@ -142,6 +144,18 @@ class Discovery:
         self._run_of[optimizer] = run
         self._refused.remove(optimizer)
         return run
+
+    def _weights_behind(self, optimizer: Optimizer) -> list[Tensor]:
+        """The modules' parameters, where it holds an engine's copies of them."""
+        held = parameters_of(optimizer)
+        stack = _origin(()).stack
+        if any(stack in run.stacks and not run.watch.model.layouts for run in self._open):
+            return held  # an inner loop may make one at each step, and the search is slow
+        with private.without_function_modes():
+            layout = layout_of(optimizer, held, all_parameters)
+        parts = layout.parts if layout else []
+        copies = {id(part.held) for part in parts}
+        return distinct([*(part.weight for part in parts), *(each for each in held if id(each) not in copies)])
 
     def _run_to_join(self, parameters: list[Tensor], origin: Origin) -> TorchRun | None:
         """Finishes the run that these parameters take over from."""

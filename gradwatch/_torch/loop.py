@@ -64,7 +64,6 @@ class TorchWatch(Watch):
         open_monitor: OpenMonitor,
         counts_steps: bool = False,
         quiet: Callable[[], AbstractContextManager[object]] = nullcontext,
-        unsupported: str | None = None,
         names: dict[str, Tensor] | None = None,
     ) -> None:
         """Unless it `counts_steps` itself, call `begin` and `end` around each. `names` overrides the module's own."""
@@ -73,6 +72,8 @@ class TorchWatch(Watch):
             self.model.add_parameter(name, parameter)
         inner = [each for optimizer in optimizers for each in innermost(optimizer)]
         selected = options.select(self.model.parameters())
+        for optimizer in inner:
+            self.model.add_optimizer(optimizer)
         super().__init__(monitor := open_monitor(current_rank()))
         monitor.declare(selected)
         self.stopped = False
@@ -80,7 +81,7 @@ class TorchWatch(Watch):
         self.on_close = ExitStack()
         self._module = module
         self._counts_steps = counts_steps
-        self._can_record = self._say_what_is_missing(unsupported or self.model.unsupported(), inner)
+        self._can_record = self._say_what_is_missing(self.model.unsupported(), inner)
         self._checker = Checker(self.model, options)
         self._unoptimized = Unoptimized()
         self._begun: int | None = None
@@ -93,7 +94,7 @@ class TorchWatch(Watch):
         buffers = BufferBackup(self.model) if options.response("nonfinite") in ("skip", "stop") else None
         self._run = Run(self.model, monitor, EveryStep(self.model, monitor, self._can_record), buffers)
         self._attach(inner)
-        self._counter = StepCounter(map(self._label_of, inner))
+        self._counter = StepCounter(map(self._label_of, self._steps.adopted))
 
     def _say_what_is_missing(self, unsupported: str | None, optimizers: list[Optimizer]) -> bool:
         """Returns whether a step can be recorded."""
@@ -101,10 +102,10 @@ class TorchWatch(Watch):
         missing = private.missing_features()
         for feature, symbol in missing.items():
             monitor.notice(f"this torch lacks {symbol}, so gradwatch does without {feature}. Upgrade gradwatch.")
-        if optimizers and not any(map(self.holds_model, optimizers)):
+        if optimizers and not any(map(self.model.is_trained_by, optimizers)):
             monitor.notice("the optimizer holds none of the model's parameters. Was it built for another copy?")
         if unsupported:
-            reason = f"{unsupported} is not supported, so only the NaN sentinel runs. DDP and FSDP2 are."
+            reason = f"{unsupported} is not supported, so only the NaN sentinel runs."
             monitor.notice(reason)
             monitor.coverage.why_unchecked = reason
         if private.RECORDING in missing:
@@ -117,7 +118,8 @@ class TorchWatch(Watch):
             weak = weakref.proxy(self)
             exchange = Exchange.of_process_group()
             self._run.ranks = Ranks(monitor, exchange, lambda step: weak._rejoin(step), lambda: weak._step)
-            self.on_close.callback(self._run.ranks.unpatch)
+            self.on_close.callback(self._run.ranks.detach)
+            self._checker.measure_crossings(self._run.ranks.crossings)
             # Rank 0 checks what is new on its own, and must not act on that before the others have heard.
             if self._run.every_step.acts_only_at_checks:
                 monitor.schedule.follows_novelty = False
@@ -143,7 +145,7 @@ class TorchWatch(Watch):
             self._steps.adopt(each)
 
     def holds_model(self, optimizer: Optimizer) -> bool:
-        return not set(map(id, self.model.parameters().values())).isdisjoint(map(id, parameters_of(optimizer)))
+        return not set(map(id, self.model.parameters().values())).isdisjoint(map(id, self.model.weights_in(optimizer)))
 
     def _label_of(self, optimizer: Optimizer) -> str:
         return self._run.every_step.label_of(optimizer, parameters_of(optimizer))
@@ -181,6 +183,8 @@ class TorchWatch(Watch):
         with self._monitor.guard("starting a step"):
             is_due = self._monitor.schedule.due(self._step, _shapes(batch)) and self._can_record
             self._is_planned = is_due and self._monitor.schedule.is_planned
+            if self._run.ranks:
+                self._run.ranks.plan(self._step, self._is_planned)
             if self._run.buffers and self._step != self._begun:
                 self._run.buffers.save()
         if self._step != self._begun:
@@ -201,6 +205,7 @@ class TorchWatch(Watch):
                 for optimizer in self._steps.adopted:
                     if self._label_of(optimizer) in self._counter.since_backward:
                         check.follow(id(optimizer), self.model.named(parameters_of(optimizer))).start()
+            check.missed_passes = self._counter.passes > 0
             check.recorder.patience = self._checker.patience
             self._open_check.callback(check.close)
             self._check = check
@@ -264,6 +269,23 @@ class TorchWatch(Watch):
                 check.follow(id(optimizer), self.model.named(parameters_of(optimizer)))
             notify()
 
+    def around_early_update(self, optimizer: Optimizer, is_done: bool) -> None:
+        if self._check:
+            with unheard(), self._monitor.guard("checking the update", "check"):
+                if is_done:
+                    self._check.after_early_update()
+                else:
+                    self._check.before_early_update(optimizer)
+
+    def after_pass(self, work: Callable[[], None]) -> None:
+        if self._check:
+            self._check.recorder.after_pass(work)
+        else:
+            work()
+
+    def guard(self, doing: str) -> AbstractContextManager[None]:
+        return self._monitor.guard(doing)
+
     def on_nested_backward(self, roots: Sequence[Any]) -> None:
         self._graphs.add_nested(roots)
 
@@ -323,7 +345,7 @@ class TorchWatch(Watch):
         if self._counter.is_complete and (self._check or steps in (0, UNCHANGED_STEPS)):
             with unheard(), self._monitor.guard("looking for parameters that no optimizer holds", "check"):
                 held = set(map(id, self._run.every_step.optimized()))
-                held.update(id(each) for optimizer in self._steps.adopted for each in parameters_of(optimizer))
+                held.update(id(each) for optimizer in self._steps.adopted for each in self.model.weights_in(optimizer))
                 if notices := self._unoptimized.observe(self.model, held, steps):
                     self._run.waiting.append(self._monitor.conclude(self._step, Result(notices=notices)))
 

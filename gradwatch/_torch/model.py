@@ -8,17 +8,20 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from itertools import chain
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 import gradwatch
+from gradwatch._torch import private
+from gradwatch._torch.engines import table
+from gradwatch._torch.engines.layout import Layout, Part, Share
+from gradwatch._torch.tensors import is_ordinary
 
 _NOT_THE_USERS = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, gradwatch))
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module")
-_UNSUPPORTED = ("FullyShardedDataParallel", "DeepSpeedEngine", "XlaFullyShardedDataParallel")
 
 
 class Site(NamedTuple):
@@ -39,6 +42,14 @@ class Model:
         self._optimizers: list[tuple[weakref.ref[Optimizer], dict[int, str]]] = []
         """Each with the names of its parameters outside the modules, by position: the loop may replace them."""
         self._unnamed = 0
+        self.layouts: weakref.WeakKeyDictionary[Optimizer, Layout] = weakref.WeakKeyDictionary()
+        """Of the optimizers that an engine has given other tensors than the modules hold."""
+        self.parts: dict[int, Part] = {}
+        """By the id of a tensor that such an optimizer holds, or that stands in for a span of one."""
+        self.updates_in_backward = False
+        self._shares: list[Share] = []
+        self._part_names: dict[Part, str] = {}
+        self._looked_at: weakref.WeakKeyDictionary[Optimizer, object] = weakref.WeakKeyDictionary()
         if module is not None:
             self.add(module)
 
@@ -54,24 +65,101 @@ class Model:
         self._optimizers = [entry for entry in self._optimizers if entry[0]() is not None]
         if not any(reference() is optimizer for reference, _ in self._optimizers):
             self._optimizers.append((weakref.ref(optimizer), {}))
+        self.find_engine(optimizer)
+
+    def find_engines(self) -> None:
+        """An engine may take an optimizer over after it has been made."""
+        for reference, _ in self._optimizers:
+            if (optimizer := reference()) is not None:
+                self.find_engine(optimizer)
+
+    def match_masters_again(self) -> None:
+        """Those that started with the same values may differ by now."""
+        for optimizer, layout in self.layouts.items():
+            if not all(part.is_certain for part in layout.parts):
+                self._looked_at.pop(optimizer, None)
+        self.find_engines()
+
+    def find_engine(self, optimizer: Optimizer) -> Layout | None:
+        layout = self.layouts.get(optimizer)
+        contents = [(len(group["params"]), *map(id, group["params"][:1])) for group in optimizer.param_groups]
+        # DeepSpeed swaps the optimizer's contents for each call.
+        if (layout and layout.wrapper) or self._looked_at.get(optimizer) == contents:
+            return layout
+        self._looked_at[optimizer] = contents
+        with private.without_function_modes(), private.without_dispatch_modes():
+            found = table.layout_of(optimizer, parameters_of(optimizer), lambda: list(self._own().values()))
+        if found is None:
+            return layout
+        self.layouts[optimizer] = found
+        self._name(found.parts)
+        self.parts |= {id(part.held): part for part in found.parts}
+        for share in found.shares:
+            self.add_share(share)
+        return found
+
+    def add_share(self, share: Share) -> None:
+        self._shares.append(share)  # which keeps the ids its own
+        self._name([part for part in share.parts if part not in self._part_names])
+        self.parts |= dict(zip(map(id, share.stand_ins), share.parts, strict=True))
+
+    def _name(self, parts: Sequence[Part]) -> None:
+        module_names = self.module_names()
+        for part, name in zip(parts, self.names_of([part.weight for part in parts]), strict=True):
+            if part.position is not None:
+                name = table.names_in_flat(part.weight, module_names)[part.position]
+            self._part_names[part] = name
+
+    def weights_in(self, optimizer: Any) -> list[Tensor]:
+        """The model's tensors that it trains, directly or through copies."""
+        layout = self.layouts.get(optimizer)
+        held = parameters_of(optimizer)
+        parts = layout.parts if layout and layout.shares else filter(None, map(self.parts.get, map(id, held)))
+        return [*held, *(part.weight for part in parts)]
+
+    def is_trained_by(self, optimizer: Optimizer) -> bool:
+        return not set(map(id, self._own().values())).isdisjoint(map(id, self.weights_in(optimizer)))
+
+    @property
+    def has_engine(self) -> bool:
+        return bool(self.layouts) or not self.can_run_again
+
+    @property
+    def can_run_again(self) -> bool:
+        """Not if hooks gather its weights or reduce its gradients, since they keep state and call other ranks."""
+        return all(is_ordinary(each) and not table.is_managed(each) for each in self.parameters().values())
 
     def _named_roots(self) -> Iterator[tuple[str, nn.Module]]:
         return ((prefix, root) for prefix, reference in self._roots.items() if (root := reference()) is not None)
 
     def parameters(self) -> dict[str, Tensor]:
-        """Without the prefixes that wrappers add."""
-        named = {id(parameter): (name, parameter) for name, parameter in self._outside.items()}
-        for prefix, root in self._named_roots():
-            for name, parameter in _unwrapped(root).named_parameters(prefix):
-                named.setdefault(id(parameter), (_plain(name), parameter))
+        """Without the prefixes that wrappers add. A flat parameter of FSDP's has the names of all that are in it."""
+        named = self._own()
+        known = {*map(id, named.values()), *self.parts}
         for reference, names in self._optimizers:
             optimizer = reference()
             held = parameters_of(optimizer) if optimizer else []
             for position, tensor in enumerate(held):
-                if id(tensor) not in named:
+                if id(tensor) not in known:
+                    known.add(id(tensor))
                     names[position] = names.get(position) or self._new_name(tensor)
-                    named[id(tensor)] = names[position], tensor
-        return dict(named.values())
+                    named[names[position]] = tensor
+        return named
+
+    def _own(self) -> dict[str, Tensor]:
+        by_id = {id(parameter): (name, parameter) for name, parameter in self._outside.items()}
+        for prefix, root in self._named_roots():
+            for name, parameter in _unwrapped(root).named_parameters(prefix):
+                by_id.setdefault(id(parameter), (_plain(name), parameter))
+        flats = [parameter for name, parameter in by_id.values() if name.endswith("_flat_param")]
+        module_names = self.module_names() if flats else {}
+        named: dict[str, Tensor] = {}
+        for name, tensor in by_id.values():
+            if flats and table.is_flat(tensor):
+                named |= dict.fromkeys(table.names_in_flat(tensor, module_names), tensor)
+            else:
+                named[name] = tensor
+        return named
 
     def _new_name(self, parameter: Tensor) -> str:
         self._unnamed += 1
@@ -80,6 +168,7 @@ class Model:
     def names_of(self, parameters: Sequence[Tensor]) -> list[str]:
         """One that is not known yet gets a name here."""
         names = {id(parameter): name for name, parameter in self.parameters().items()}
+        names |= {key: self._part_names[part] for key, part in self.parts.items()}
         for parameter in parameters:
             if id(parameter) not in names:
                 names[id(parameter)] = self._new_name(parameter)
@@ -103,9 +192,8 @@ class Model:
         return [module for _, root in self._named_roots() for module in root.modules()]
 
     def unsupported(self) -> str | None:
-        """The name of a wrapper or device under which only the sentinel can run."""
-        wrapper = next((type(each).__name__ for each in self.modules() if type(each).__name__ in _UNSUPPORTED), None)
-        return wrapper or ("XLA" if any(each.device.type == "xla" for each in self.parameters().values()) else None)
+        """The name of a device on which only the sentinel can run."""
+        return "XLA" if any(each.device.type == "xla" for each in self.parameters().values()) else None
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -119,9 +207,10 @@ def _plain(name: str) -> str:
 def _unwrapped(model: nn.Module) -> nn.Module:
     inner = getattr(model, "_forward_module", model)  # Fabric
     inner = getattr(inner, "_orig_mod", inner)
-    return (
-        _unwrapped(inner.module) if isinstance(inner, nn.parallel.DistributedDataParallel | nn.DataParallel) else inner
-    )
+    is_engine = any(kind.__name__ == "DeepSpeedEngine" for kind in type(inner).__mro__)
+    if is_engine or isinstance(inner, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return _unwrapped(inner.module)  # type: ignore[arg-type]
+    return inner
 
 
 def current_site(module_names: Mapping[int, str]) -> Site:

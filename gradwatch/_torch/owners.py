@@ -8,6 +8,7 @@ import sys
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import count
 from types import FrameType
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -24,6 +25,14 @@ def roots_of(parameters: Sequence[Tensor], are_young: bool = False) -> list[nn.M
     return _roots_among(gc.get_objects(), wanted)
 
 
+def all_parameters() -> list[Tensor]:
+    """Those of every module, in each model's order."""
+    modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
+    children = {id(child) for module in modules for child in _registered(module, "_modules")}
+    found = _parameters_in([module for module in modules if id(module) not in children])
+    return list({id(each): each for each in found}.values())
+
+
 def _roots_among(objects: Iterable[object], wanted: set[int]) -> list[nn.Module]:
     modules = [each for each in objects if issubclass(type(each), nn.Module)]
     children = {id(child) for module in modules for child in _registered(module, "_modules")}
@@ -37,16 +46,18 @@ def _roots_among(objects: Iterable[object], wanted: set[int]) -> list[nn.Module]
 
 
 def _held_by(roots: Iterable[object]) -> set[int]:
+    return set(map(id, _parameters_in(roots)))
+
+
+def _parameters_in(roots: Iterable[object]) -> Iterator[Any]:
     seen = {id(root): root for root in roots}
-    waiting = list(seen.values())
-    held: set[int] = set()
+    waiting = list(reversed(seen.values()))
     while waiting:
         module = waiting.pop()
-        held.update(map(id, _registered(module, "_parameters")))
+        yield from _registered(module, "_parameters")
         new = {id(child): child for child in _registered(module, "_modules") if id(child) not in seen}
         seen |= new
-        waiting += new.values()
-    return held
+        waiting += reversed(new.values())
 
 
 def _registered(module: object, table: str) -> list[object]:

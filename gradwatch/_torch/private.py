@@ -3,7 +3,8 @@
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from datetime import timedelta
 from functools import cache
 from operator import attrgetter
 from types import FrameType
@@ -46,6 +47,8 @@ MODULE_HOOKS = tuple(
     f"torch.nn.modules.module:_global_{kind}_hooks" for kind in ("forward_pre", "forward", "backward_pre", "backward")
 )
 OPTIMIZER_HOOKS = tuple(f"torch.optim.optimizer:_global_optimizer_{kind}_hooks" for kind in ("pre", "post"))
+
+DISTRIBUTED_TENSORS = ("DTensor", "AsyncCollectiveTensor")
 
 COMPILED_GRAPH = "CompiledFunction"
 """The name of the `autograd.Function` through which each compiled graph runs."""
@@ -138,6 +141,20 @@ def local_shard(tensor: Tensor) -> Tensor:
     return cast(Tensor, getattr(tensor, "_local_tensor", tensor))
 
 
+def unwrapped(tensor: Any, waits: bool = True) -> Tensor:
+    """What a distributed tensor wraps. The wait goes around the wrapper, so training still makes its own."""
+    tensor = local_shard(tensor)
+    if type(tensor).__name__ != DISTRIBUTED_TENSORS[1]:
+        return cast(Tensor, tensor)
+    return wait_for(tensor.elem) if waits else cast(Tensor, tensor.elem)
+
+
+def wait_for(result: Tensor) -> Tensor:
+    """That of a functional collective."""
+    torch.ops._c10d_functional.wait_tensor(result.detach())
+    return result
+
+
 def shard_offsets(tensor: Any) -> tuple[int, ...]:
     """Where a DTensor's local shard starts in the whole tensor."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
@@ -184,6 +201,11 @@ def is_tracing() -> bool:
     """Inside `torch.export`, `torch.jit.trace`, a transform or forward mode, where a tensor is not just its value."""
     is_transformed = torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
     return is_transformed or torch.compiler.is_compiling() or is_jit_tracing()
+
+
+def is_faking() -> bool:
+    """Operators are run on tensors without values."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def saved_tensor_hook() -> str | None:
@@ -442,6 +464,54 @@ def step_hook_tables(optimizer: torch.optim.Optimizer) -> tuple[Any, Any]:
 def default_store(prefix: str) -> Any:
     c10d: Any = torch.distributed.distributed_c10d
     return c10d.PrefixStore(prefix, c10d._get_default_store())
+
+
+def group_of(argument: Any) -> Any:
+    """The process group that an argument of a collective stands for."""
+    c10d: Any = torch.distributed.distributed_c10d
+    if isinstance(argument, str):
+        return c10d._resolve_process_group(argument)
+    return argument if isinstance(argument, c10d.ProcessGroup) else c10d.ProcessGroup.unbox(argument)
+
+
+def gloo_group(store: Any, name: str, rank: int, size: int, timeout: timedelta) -> Any:
+    """Unlike `new_group`, it needs only its members, and leaves the names of the job's later groups as they were."""
+    c10d: Any = torch.distributed.distributed_c10d
+    gloo = c10d.ProcessGroup.BackendType.GLOO
+    store = c10d.PrefixStore(name, store)
+    group = c10d.ProcessGroup(store, rank, size)
+    group._set_default_backend(gloo)
+    group._register_backend(torch.device("cpu"), gloo, c10d.ProcessGroupGloo(store, rank, size, timeout))
+    group._set_group_name(name)
+    return group
+
+
+@contextmanager
+def registered(group: Any) -> Iterator[str]:
+    """Gives the name by which functional collectives find it."""
+    c10d: Any = torch.distributed.distributed_c10d
+    c10d._register_process_group(group.group_name, group)
+    try:
+        yield group.group_name
+    finally:
+        c10d._unregister_process_group(group.group_name)
+
+
+@contextmanager
+def forward_mode() -> Iterator[None]:
+    """Also inside a dispatch mode and a Function's forward pass, both of which turn it off."""
+    keys = torch._C.DispatchKey
+    with ExitStack() as stack:
+        for name in ("AutogradFunctionality", "ADInplaceOrView", "ZeroTensor", "Conjugate", "Negative"):
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(getattr(keys, name), False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.autograd.forward_ad._set_fwd_grad_enabled(True))
+        stack.enter_context(torch.autograd.forward_ad.dual_level())
+        yield
+
+
+def has_communication_hook(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
+    return bool(ddp._comm_hooks)
 
 
 def averages_every_step(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:

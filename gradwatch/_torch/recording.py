@@ -21,6 +21,8 @@ from gradwatch._torch.tensors import map_leaves
 if TYPE_CHECKING:
     from gradwatch._torch.aten.judge import Judged
     from gradwatch._torch.capture.samples import Sample
+    from gradwatch._torch.distributed.crossings import Crossing
+    from gradwatch._torch.distributed.gradients import Arrival
     from gradwatch._torch.recipe.objective import Objective
 
 _orders = count()
@@ -185,6 +187,11 @@ class Node:
     key: Hashable = None
     """The same for the same call in another step."""
     sample: "Sample | None" = None
+    is_distributed: bool = False
+    """Its tensors are spread over ranks or on their way, so no values are kept and it cannot run again."""
+    crossing: "Crossing | None" = None
+    value: Tensor | None = None
+    """For a parameter that is a piece of a flat one, and so no leaf of autograd's."""
     order: int = field(default_factory=_orders.__next__)
 
     @staticmethod
@@ -203,7 +210,7 @@ class Node:
         return args, kwargs
 
     def release(self) -> None:
-        self.inputs = self.draws = self.body = self.sample = None
+        self.inputs = self.draws = self.body = self.sample = self.crossing = None
         self.outputs = []
         if self.kernel:
             self.kernel.closure, self.kernel.region = [], None
@@ -262,8 +269,8 @@ class Live:
     """For a parameter, the sum of its gradient, which shows a NaN or an infinity."""
     eager: "Recording | NotCheckable | None" = None
     """For a compiled region, the same backward pass through its eager run, or why there is none."""
-    digest: Tensor | None = None
-    """For a parameter in a distributed run, that of its gradient before the reduction."""
+    arrival: "Arrival | None" = None
+    """For a leaf under an engine, the slopes of its gradient before the reduction."""
     overwrote: tuple[Edge, float] | None = None
     """Whose gradient it overwrote, and by what relative amount."""
 
@@ -289,6 +296,9 @@ class Recording:
     """All parameters behind those leaves."""
     losses: list[Tensor] = field(default_factory=list)
     """Fingerprints of the roots' values."""
+    handed_in: "dict[Edge, Arrival]" = field(default_factory=dict)
+    """Under an engine, the roots that are no losses, such as a pipeline stage's outputs."""
+    measures_crossings: bool = False
     accumulates: bool = True
     began_earlier: bool = False
     """It reaches a parameter through a forward pass that began before the recording did."""

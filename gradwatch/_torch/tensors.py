@@ -49,6 +49,15 @@ def is_ordinary(tensor: Tensor) -> bool:
     return not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
 
 
+def is_distributed(tensor: Tensor) -> bool:
+    """A DTensor, or the result of a collective that may still be running. Each wraps one ordinary tensor."""
+    return type(tensor).__name__ in private.DISTRIBUTED_TENSORS
+
+
+def is_recordable(tensor: Tensor) -> bool:
+    return is_ordinary(tensor) or (is_distributed(tensor) and is_ordinary(private.unwrapped(tensor, waits=False)))
+
+
 def is_inexact(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
@@ -70,7 +79,7 @@ def is_shared_outside(tensor: Tensor) -> bool:
 
 def local_part(tensor: Tensor) -> Tensor:
     """This rank's shard, or the stored values of a sparse tensor."""
-    tensor = private.local_shard(tensor)
+    tensor = private.unwrapped(tensor)
     return tensor if tensor.layout == torch.strided else private.sparse_values(tensor)
 
 

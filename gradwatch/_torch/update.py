@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
 
 from gradwatch._core.checks import Result
 from gradwatch._core.monitor import Monitor
@@ -22,6 +21,7 @@ from gradwatch._torch.checked_update import CheckedGradients, CheckedUpdate
 from gradwatch._torch.checks.sentinel import Observation
 from gradwatch._torch.distributed import digests
 from gradwatch._torch.distributed.ranks import Message, Ranks
+from gradwatch._torch.engines.layout import Wrapper
 from gradwatch._torch.every_step import EveryStep
 from gradwatch._torch.followers import Follower
 from gradwatch._torch.model import Model
@@ -31,7 +31,10 @@ _GAVE_UP = "so much work without a backward pass came before their update that r
 _BEGAN_LATE = "their forward pass came before the update ahead of theirs, where the recording starts."
 _OTHER_THREAD = "their backward pass runs on another thread than the optimizer's step, or only the first step did."
 _NO_BACKWARD = "no backward pass ran before their update: it is compiled with the update, or .grad is set by hand."
-_NOT_REACHED = "no backward pass reached them. Their .grad is copied from other tensors, or left from an earlier step."
+_NOT_REACHED = (
+    "no backward pass reached them. Their .grad is left from an earlier step, or copied from other tensors by an "
+    "engine that gradwatch does not know."
+)
 
 
 @dataclass
@@ -137,7 +140,8 @@ class Update:
         if self._overflows:  # the loss scaler deals with that, and the check stays due
             return Result(notices=[each for each in check.take_news().notices if not each.is_suspicion])
         scale = self.scaler.get_scale() if self.scaler else 1.0
-        self.checked = check.check_gradients(key, self.listed, scale, self.run.every_step.micro_batches)
+        factor = self.scaler.factor() if isinstance(self.scaler, Wrapper) else None
+        self.checked = check.check_gradients(key, self.listed, scale, self.run.every_step.micro_batches, factor)
         if self.checked:
             self.ends_check = True
             return self.checked.result
@@ -202,13 +206,15 @@ class Update:
         return outcomes
 
     def _digests(self) -> digests.Digests | None:
-        if not (self.checked and self.check):
+        if not (self.checked and self.checked.gradients and self.check):
             return None
         with self.run.monitor.guard("comparing the ranks' gradients", "check"):
             if self.run.wrappers is None:
                 self.run.wrappers = digests.wrappers_of(self.run.model)
-            collectives, self.check.collectives = self.check.collectives, {}
-            return digests.of_window(self.checked.window, self.run.wrappers, collectives)
+            held = self.checked.window.parameters
+            return digests.of_update(
+                self.run.model, held, self.run.wrappers, self.checked.gradients, *self.check.take_calls()
+            )
         return None
 
     def _act(self, outcomes: list[Outcome]) -> Action:
@@ -221,8 +227,7 @@ class Update:
                 run.buffers.repair()
         if self.check and self.checked and not run.drops:
             with run.monitor.guard("copying the optimizer", "check"):
-                optimizer = self.optimizer if isinstance(self.optimizer, Optimizer) else None
-                self._keep(self.check.copy_optimizer(id(self.optimizer), optimizer))
+                self._keep(self.check.copy_optimizer(id(self.optimizer), self.optimizer))
         return action
 
     def finish(self, evaluations: int) -> None:

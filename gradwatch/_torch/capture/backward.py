@@ -16,9 +16,18 @@ from gradwatch._torch.capture.dispatch import Guard, KernelObserver, observe_wit
 from gradwatch._torch.capture.edges import AutogradEdge, walk
 from gradwatch._torch.capture.intercept import leave_stack
 from gradwatch._torch.capture.nodes import Nodes
+from gradwatch._torch.distributed.gradients import arrival
 from gradwatch._torch.model import Model, Site
 from gradwatch._torch.recording import Call, Edge, Kind, Live, Node, Recording, add_to, ancestors, values_of
-from gradwatch._torch.tensors import address, copy_of, digest, fingerprint, is_ordinary, local_part, relative_distance
+from gradwatch._torch.tensors import (
+    address,
+    copy_of,
+    fingerprint,
+    is_ordinary,
+    is_recordable,
+    local_part,
+    relative_distance,
+)
 
 _SIDE_OUTPUT = (
     "compiled code hands a part of the loss out through an attribute, so it cannot be matched with eager mode. "
@@ -45,6 +54,7 @@ class LivePass:
     ) -> None:
         """`targets` are the `inputs=` of the call, if any. `outer` is the pass that this one runs inside."""
         self._nodes, self._guard, self._judge, self._handles = nodes, guard, judge, ExitStack()
+        self._leaf_values: dict[Node, Tensor] = {}
         self._observers: dict[Node, KernelObserver] = {}
         starts = [get_gradient_edge(root) if isinstance(root, Tensor) else root for root in roots]
         functions = list(walk(start.node for start in starts))
@@ -86,8 +96,13 @@ class LivePass:
             self.recording.beyond = nearest or self.recording.beyond
             sources = [source[0] for source in outer.inside.sources if source]
             self.recording.further = [*outer.recording.behind(sources), *outer.recording.further]
+        for node in reached if targets else ():  # the gradients of other inputs will be missing
+            node.crossing = None
         self._attach(functions)
-        for edge, gradient in zip(edges, gradients, strict=True):
+        for root, edge, gradient in zip(roots, edges, gradients, strict=True):
+            is_output = nodes.measures_arrivals and isinstance(root, Tensor) and root.numel() > 1 and outer is None
+            if edge and is_output and gradient is not None and (handed := arrival(gradient, root)):
+                self.recording.handed_in[edge] = handed
             if edge and gradient is not None and is_ordinary(gradient):
                 add_to(self.recording.roots, {edge: copy_of(gradient)})
                 self._note_sent(edge, gradient)
@@ -123,8 +138,10 @@ class LivePass:
                 if self._judge and owner.kind is Kind.OPERATOR and not owner.opaque:
                     self._observe(function, owner)
         for node, own in ends.items():
-            if node.kind is Kind.LEAF and private.has_gradient_hooks(own[0][0].variable):  # type: ignore[attr-defined]
-                node.hooks[0] = Site()
+            if node.kind is Kind.LEAF:
+                self._leaf_values[node] = getattr(own[0][0], "variable", node.value)  # type: ignore[assignment]
+                if private.has_gradient_hooks(self._leaf_values[node]):
+                    node.hooks[0] = Site()
             for index, (function, number) in own.items():
                 if self._add(function.register_prehook, self._arrive, node, index, number):
                     node.hooks.setdefault(index, node.site)
@@ -206,9 +223,15 @@ class LivePass:
 
     def _arrive(self, node: Node, index: int, number: int, gradients: _Slots) -> None:
         gradient, live, edge = gradients[number], self._live[node], (node, index)
-        if gradient is None or self.is_paused or not is_ordinary(gradient):
+        if gradient is None or self.is_paused or not is_recordable(gradient):
             return
-        gradient = gradient.reshape(node.shapes[index]) if index in node.shapes else gradient
+        if node.crossing:
+            node.crossing.enter(index, gradient)
+        if self._nodes.measures_arrivals and node in self._leaf_values and (node.name or not self.recording.enclosing):
+            live.arrival = arrival(gradient, self._leaf_values[node])
+        gradient = private.unwrapped(gradient)
+        if index in node.shapes and not node.is_distributed:
+            gradient = gradient.reshape(node.shapes[index])
         live.reached, sent = True, self._sent.pop(edge, None)
         self._waiting.pop(edge, None)
         if (inner := self._inner.pop(edge, None)) is not None:
@@ -218,8 +241,6 @@ class LivePass:
         if self._nodes.complete or node.items is not None:
             live.incoming[index] = self._keep(gradient, sent)
             self._entered = {id(node): (private.identity_of(gradient), live.incoming[index])} if not node.kernel else {}
-        if node.kind is Kind.LEAF and node.name and torch.distributed.is_initialized():
-            live.digest = digest(gradient)
         if node.kind is Kind.LEAF and node.name:
             live.total = local_part(gradient).detach().real.sum(dtype=torch.float32)
         if node.sample:
@@ -229,10 +250,14 @@ class LivePass:
         gradient, live = sent[slot], self._live[node]
         if gradient is None or self.is_paused:
             return
-        if not is_ordinary(gradient):
+        if not is_recordable(gradient) or (index < 0 and node.is_distributed):
             live.wired = False
             return
+        if node.crossing and index >= 0:
+            node.crossing.leave(index, gradient)
+        gradient = private.unwrapped(gradient)
         if index < 0:
+            node.crossing = None
             add_to(self._inner, {(node, -1 - index): copy_of(gradient)})
             return
         edge = node.sources[index]

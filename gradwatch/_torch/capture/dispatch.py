@@ -45,9 +45,11 @@ class KernelObserver(private.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
         kwargs = kwargs or {}
+        if any(kind.__name__ in private.DISTRIBUTED_TENSORS for kind in types):
+            return NotImplemented  # it comes back as kernels on local tensors
         with private.without_function_modes():
             # A checkpoint recomputes its block in the middle of some operator's backward pass.
-            if types or private.saved_tensor_hook() != self._packing:
+            if types or private.is_faking() or private.saved_tensor_hook() != self._packing:
                 return func(*args, **kwargs)
             is_judged = self._judge is not None and not rule_for(func).ignored
             arguments = self._guard(_before_call, func, args, kwargs) if is_judged else None
@@ -129,10 +131,10 @@ def _leaves_device(call: AtenCall) -> bool:
     )
 
 
-def observe_with(observer: KernelObserver | None) -> list[Any]:
+def observe_with(observer: KernelObserver | None, below: Any = None) -> list[Any]:
     """Puts it on top of this thread's dispatch modes, in place of any other observer. Returns the stack as it was."""
     stack = private.dispatch_modes()
-    if stack or observer:
+    if stack or observer or below:
         others = [mode for mode in stack if not isinstance(mode, KernelObserver)]
-        private.set_dispatch_modes([*others, observer] if observer else others)
+        private.set_dispatch_modes([*others, *filter(None, (below, observer))])
     return stack

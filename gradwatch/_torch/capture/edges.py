@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gradwatch._torch import private
 from gradwatch._torch.capture.intercept import is_in_compiled_code
+from gradwatch._torch.engines import table
 from gradwatch._torch.model import Model
 from gradwatch._torch.operators import Operator, named
 from gradwatch._torch.recording import Edge, Kind, Node, Recording
@@ -20,7 +21,7 @@ AutogradEdge = tuple[AutogradNode, int]
 
 _UNSEEN = (
     "their gradient passes through code that gradwatch cannot record: another thread (as under DataParallel), a "
-    "C++ extension with its own autograd, a tensor subclass such as DTensor, or a derivative by torch.func.vjp, "
+    "C++ extension with its own autograd, a tensor subclass, or a derivative by torch.func.vjp, "
     "forward mode, a vectorized jacobian or backward(create_graph=True). Wrapped in an autograd.Function or a "
     "torch.library operator, such code is checked."
 )
@@ -84,6 +85,14 @@ class AutogradEdges:
             _, name = self._names.get(id(tensor), (None, None))
             self._leaves[id(tensor)] = Node(Kind.LEAF, Operator("leaf"), name=name)
         return self._leaves[id(tensor)]
+
+    def name_pieces(self, flat: Tensor, pieces: Sequence[Tensor]) -> None:
+        """FSDP1 splits its flat parameter before each forward pass, and the pieces are the model's parameters."""
+        names = table.names_in_flat(flat, self._model.module_names())
+        for name, piece in zip(names, table.pieces_of_flat(flat, pieces), strict=True):
+            if piece.grad_fn:
+                node = Node(Kind.LEAF, Operator("leaf"), name=name, value=piece.detach())
+                self._add(piece.grad_fn, piece.output_nr, (node, 0))
 
     def name_newcomers(self, leaves: Iterable[Tensor]) -> None:
         """FSDP, lazy modules and the user bring in parameters as the step goes."""

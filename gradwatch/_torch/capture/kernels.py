@@ -13,6 +13,7 @@ from gradwatch._torch.capture.edges import autograd_edges
 from gradwatch._torch.capture.intercept import device_modes
 from gradwatch._torch.capture.leaks import makes_constant
 from gradwatch._torch.capture.nodes import Nodes
+from gradwatch._torch.distributed.tangents import UNSEEN_WORK
 from gradwatch._torch.operators import Operator
 from gradwatch._torch.recording import Body, Fingerprints, Kernel, Kind, Leak, Node
 from gradwatch._torch.tensors import distinct, fingerprint, is_inexact, is_ordinary, tensors_in
@@ -50,6 +51,10 @@ class KernelCall:
         if custom and is_kept and custom.__name__ not in (private.COMPILED_GRAPH, "CheckpointFunction"):
             self._body_inputs = nodes.enter_body(inputs, node.sources)
 
+    @property
+    def inputs(self) -> list[Tensor]:
+        return self._started.inputs
+
     def see(self, operator: Operator, tensors: list[Tensor]) -> bool:
         """Notes an operator inside the kernel. Returns whether to record it as part of the body."""
         kernel, given = self.kernel, set(map(id, self._started.inputs))
@@ -62,6 +67,8 @@ class KernelCall:
         kernel.computes |= tracked and not (operator.moves or operator.communicates or operator.name.endswith("_like"))
         if operator.hand_written or operator.communicates or (operator.exposes_memory and operator.name != "item"):
             kernel.plain &= operator.name == "tolist"
+            if self.node.crossing and not (operator.communicates or operator.name == "tolist"):
+                self.node.crossing.tangents.give_up(UNSEEN_WORK)
         for tensor in tensors:
             if not tensor.requires_grad or id(tensor) in given or tensor in self._made_inside:
                 continue

@@ -35,7 +35,12 @@ class Leaks:
 def is_detached(tensor: Tensor) -> bool:
     """A view may still say that it requires a gradient after its base has lost its graph."""
     base = private.base_of(tensor)
-    return not tensor.requires_grad or (tensor.grad_fn is None and base is not None and not base.requires_grad)
+    if base is None or not tensor.requires_grad:
+        return not tensor.requires_grad
+    try:
+        return tensor.grad_fn is None and not base.requires_grad
+    except RuntimeError:  # it was made without a graph, and its base has been written to since
+        return True
 
 
 def makes_constant(operator: Operator) -> bool:

@@ -19,7 +19,16 @@ from gradwatch._torch.capture.snapshots import Snapshots
 from gradwatch._torch.model import Model, Site, current_site
 from gradwatch._torch.operators import Operator
 from gradwatch._torch.recording import Edge, Kind, Node, Slot, View
-from gradwatch._torch.tensors import is_inexact, is_ordinary, is_shared_outside, map_tensors, tensors_in
+from gradwatch._torch.tensors import (
+    address,
+    is_distributed,
+    is_inexact,
+    is_ordinary,
+    is_recordable,
+    is_shared_outside,
+    map_tensors,
+    tensors_in,
+)
 
 
 @dataclass
@@ -34,6 +43,10 @@ class Nodes:
     def __init__(self, model: Model, sampler: Sampler | None, complete: bool, most_bytes: float) -> None:
         self.complete = complete
         """Whether every node keeps its values, or only the sampler's choice."""
+        self.measures_arrivals = False
+        """Whether to measure each leaf's gradient, for the check of the applied one."""
+        self.scalars: set[int] = set()
+        """Then also the addresses of the results that may be losses."""
         self.snapshots = Snapshots(most_bytes)
         self.edits, self.leaks = Edits(), Leaks()
         self.autograd = AutogradEdges(model, self.view_of)
@@ -74,6 +87,9 @@ class Nodes:
         node.written = None if target is None else slots[id(target)].index
         node.devices, node.saved_through = [tensor.device for tensor in inputs], private.saved_tensor_hook()
         node.function = function
+        node.is_distributed = node.operator.communicates or any(map(is_distributed, inputs))
+        if node.is_distributed:
+            return Started(node, inputs, target)
         node.arguments = map_tensors(lambda tensor: slots.get(id(tensor), tensor), arguments)
         self.sample(node, inputs)
         if node.view and node.sample and not node.sample.is_whole and self._sampler and written is not None:
@@ -93,8 +109,11 @@ class Nodes:
         """False if no gradient will pass through the call."""
         node = started.node
         outputs = tensors_in(result) if started.target is None else [started.target]
-        if not all(map(is_ordinary, outputs)):
+        if not all(map(is_ordinary if self.body is not None else is_recordable, outputs)):
             return False
+        if any(map(is_distributed, outputs)):
+            node.is_distributed = True
+            node.inputs = node.sample = node.body = None
         node.order = Node.next_order()
         if context is None:
             marked = [self.edges.mark(output, (node, index)) for index, output in enumerate(outputs)]
@@ -116,6 +135,14 @@ class Nodes:
             ]
             self.body.append(node)
             return True
+        if node.crossing:
+            self.hold(node)
+            node.crossing.finish(outputs)
+        if node.is_distributed:
+            self.snapshots.is_over |= self.complete  # a replay of the whole step would stop here
+            return True
+        if self.measures_arrivals and outputs[0].numel() == 1:
+            self.scalars.add(address(outputs[0]))
         if (node.operator.loss or node.operator.name == "sum") and outputs[0].dim() == 0:
             node.items = _items(node, started.inputs)
         if node.inputs is not None:

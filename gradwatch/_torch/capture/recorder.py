@@ -3,7 +3,8 @@
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from types import FrameType
@@ -27,11 +28,15 @@ from gradwatch._torch.capture.observers import has_global_module_hooks
 from gradwatch._torch.capture.regions import COMPILE, RegionCall, alters_gradients
 from gradwatch._torch.capture.samples import Sampler
 from gradwatch._torch.capture.stretch import Stretch
+from gradwatch._torch.distributed.crossings import Crossing, Crossings
+from gradwatch._torch.distributed.tangents import UNSEEN_WORK
+from gradwatch._torch.distributed.unseen import UnseenCollectives
+from gradwatch._torch.engines import table
 from gradwatch._torch.model import Model
 from gradwatch._torch.operators import Operator
 from gradwatch._torch.recipe.objective import Objective
 from gradwatch._torch.recording import Kind, Leak, Node, Recording
-from gradwatch._torch.tensors import distinct, is_ordinary, tensors_in
+from gradwatch._torch.tensors import distinct, is_ordinary, is_recordable, tensors_in
 
 # What cannot be timed from inside: an operator's way through the mode, and lifting the patches for compiled code.
 SECONDS_TO_HEAR = 5e-6
@@ -44,6 +49,8 @@ class _Pending:
     started: Started | None = None
     observer: KernelObserver | None = None
     leaks: tuple[Leak, ...] = ()
+    flat: Tensor | None = None
+    """A flat parameter of FSDP's that is being split."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,8 @@ class Scope:
     most_bytes: float = math.inf
     """Of a complete recording. Beyond that, or beyond a share of the free memory, only the samples stay."""
     objective: Objective | None = None
+    crossings: Crossings | None = None
+    """With several ranks."""
 
 
 class Recorder(Listener):
@@ -66,6 +75,9 @@ class Recorder(Listener):
     ) -> None:
         self.nodes = Nodes(model, scope.sampler, scope.complete, scope.most_bytes)
         self.casts = CastCache()
+        self.collectives = UnseenCollectives(self.nodes) if scope.crossings else None
+        self.nodes.measures_arrivals = scope.crossings is not None
+        self._after_pass: list[Callable[[], None]] = []
         self.with_hidden_parameters: list[Node] = []
         self.seconds = 0.0
         self.failed = self.over_budget = self.has_derivative = False
@@ -168,7 +180,8 @@ class Recorder(Listener):
     def _record(self, operator: Operator, function: Function, args: Any, kwargs: Any, live: Callable[[], Any]) -> Any:
         spent = self._stretch.seconds
         pending: _Pending | None = self._guard(self._before, operator, function, args, kwargs)
-        modes = observe_with(pending.observer if pending else None)
+        crossing = pending.started.node.crossing if pending and pending.started else None
+        modes = observe_with(pending.observer if pending else None, crossing and crossing.tangents)
         try:
             result = live()
         except torch.OutOfMemoryError:
@@ -177,7 +190,7 @@ class Recorder(Listener):
             self._give_up_values()
             result = live()
         finally:
-            if modes or (pending and pending.observer):
+            if modes or crossing or (pending and pending.observer):
                 private.set_dispatch_modes(modes)
         if pending:
             self._guard(self._after, operator, pending, result)
@@ -192,21 +205,28 @@ class Recorder(Listener):
         if operator.name == "register_hook":
             self._note_hook(*args, **kwargs)
             return None
+        if operator.name == "split" and args and table.is_flat(args[0]):
+            return _Pending(tensors, flat=args[0])
         written = operators.written_by(operator, args, kwargs)
         if self._kernel:
             records = self._kernel.see(operator, tensors)
         else:
             records = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-            records = records and not (operator.communicates or operator.exposes_memory or operator.name == "set_data")
+            is_outside_autograd = operator.communicates and not operator.name.startswith("_c10d_functional")
+            if is_outside_autograd and self.collectives and not private.in_backward():
+                self.collectives.note(operator, function, args, kwargs)
+            records = records and not (is_outside_autograd or operator.exposes_memory or operator.name == "set_data")
         if private.is_tracing():
             return _Pending(tensors) if self._kernel else None
         if operator.communicates and self._pass and self._pass.inside and self._pass.inside.kernel:
             self._pass.inside.kernel.communicates = True
         started = None
-        if records and len(written) < 2 and all(map(is_ordinary, tensors)):
+        if records and len(written) < 2 and all(map(is_recordable, tensors)):
             node = nodes.new(Kind.OPERATOR, operator)
             node.opaque = len(tensors) >= operator.unobserved_from
             started = nodes.start(node, function, (args, kwargs), tensors, next(iter(written), None))
+            if node.is_distributed and not (written or node.opaque):
+                self._start_crossing(node, started.inputs)
         if written:
             nodes.snapshots.before_write(written)
             if not (written[0].requires_grad or self._kernel):
@@ -220,6 +240,11 @@ class Recorder(Listener):
         started.node.leaks = leaks
         return _Pending(tensors, started, self._observer(started.node, args, kwargs))
 
+    def _start_crossing(self, node: Node, inputs: list[Tensor]) -> None:
+        is_recomputed = private.in_backward() and private.saved_tensor_hook()
+        if self._scope.crossings and any(node.sources) and not is_recomputed:
+            node.crossing = self._scope.crossings.start(node, inputs, self._guard)
+
     def _observer(self, node: Node, args: Any, kwargs: Any) -> KernelObserver | None:
         may_draw = operators.may_draw(node.operator, args, kwargs)
         if may_draw and (node.inputs is not None or node.sample):
@@ -231,7 +256,9 @@ class Recorder(Listener):
         return KernelObserver(self._guard, judge, node) if judge or may_draw else None
 
     def _after(self, operator: Operator, pending: _Pending, result: Any) -> None:
-        if self._kernel:
+        if pending.flat is not None:
+            self.nodes.autograd.name_pieces(pending.flat, result)
+        elif self._kernel:
             self._kernel.saw(operator, pending.tensors, result)
         elif self._pass and self._pass.inside and torch.is_grad_enabled():
             table = self._pass.live(self._pass.inside).recomputed
@@ -299,7 +326,8 @@ class Recorder(Listener):
             return proceed()
         try:
             self._kernel = call
-            result = proceed()
+            with _carrying(call.node.crossing):
+                result = proceed()
             self._guard(call.finish, result, context)
         finally:
             self._kernel = None
@@ -313,7 +341,7 @@ class Recorder(Listener):
         self, name: str, function: Any, custom: type | None, arguments: Any, has_grad: bool
     ) -> KernelCall | None:
         tensors = tensors_in(arguments)
-        if private.is_tracing() or not all(map(is_ordinary, tensors)):
+        if private.is_tracing() or not all(map(is_recordable if custom else is_ordinary, tensors)):
             return None
         if not has_grad:
             self.nodes.snapshots.before_write(each for each in tensors if not each.requires_grad)
@@ -323,12 +351,17 @@ class Recorder(Listener):
         call = KernelCall(self.nodes, node, function, arguments, custom)
         if name == COMPILE:
             call.kernel.is_graph, call.kernel.detaches = True, alters_gradients(private.running_graph())
+        elif custom and not (call.kernel.takes_code or table.is_engines_hook(custom)):
+            self._start_crossing(node, call.inputs)
         if self._region:
             self._region.graphs.append(node)
         return call
 
     def enter_region(self, frame: FrameType) -> None:
         self._outside_region = observe_with(None)
+        if self._kernel and (crossing := self._kernel.node.crossing):
+            crossing.tangents.give_up(UNSEEN_WORK)
+            private.set_dispatch_modes([mode for mode in private.dispatch_modes() if mode is not crossing.tangents])
         self.nodes.snapshots.copies_all = True
         spent = self._stretch.seconds
         self._charge(SECONDS_FOR_REGION)
@@ -357,16 +390,19 @@ class Recorder(Listener):
         scope = Scope(self._scope.judge, Sampler(), objective=self._scope.objective)
         return Recorder(self._model, on_pass, self._report, scope)
 
+    def before_write(self, parameters: list[Tensor]) -> None:
+        self._guard(self.nodes.snapshots.before_write, parameters)
+
     def before_update(self, parameters: list[Tensor]) -> None:
         """A forward pass may be waiting for its backward pass while another optimizer steps, as in a GAN."""
-        self._guard(self.nodes.snapshots.before_write, parameters)
+        self.before_write(parameters)
         self._guard(self.nodes.autograd.note_update, parameters)
         self.casts.note_writes(parameters)
 
     def on_backward(self, proceed: Function, roots: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
         retains, creates_graph, targets = args[:3]
         accumulates, outer = bool(kwargs.get("accumulate_grad")), self._pass
-        is_own = not (self.paused or self._busy or self._kernel or private.is_tracing())
+        is_own = not (self.paused or self._busy or self._kernel or private.is_tracing() or table.is_dry_run())
         if is_own and creates_graph and not accumulates:
             result = self._unheard_by(outer, lambda: proceed(roots, gradients, *args, **kwargs))
             self.has_derivative = True
@@ -375,7 +411,9 @@ class Recorder(Listener):
         if outer is None:
             self._most_wasted = self.wasted
         arguments = self.nodes, self._model, self._guard, self._scope.judge, roots, gradients, targets, outer
-        is_own = is_own and bool(self._guard(all, map(is_ordinary, tensors_in([roots, gradients]))))
+        is_own = is_own and bool(self._guard(all, map(is_recordable, tensors_in([roots, gradients]))))
+        if self.collectives and is_own:
+            self._guard(self.collectives.note_roots, tensors_in(roots))
         live: LivePass | None = self._guard(LivePass, *arguments) if is_own else None
         if live is None:
             return self._unheard_by(outer, lambda: proceed(roots, gradients, *args, **kwargs))
@@ -398,13 +436,23 @@ class Recorder(Listener):
             if outer is None:
                 self.nodes.end_pass()
                 self._stretch = Stretch()
+        while outer is None and self._after_pass:
+            self._after_pass.pop()()
         return result
+
+    def after_pass(self, work: Callable[[], None]) -> None:
+        """Once the pass that is running has been handed over."""
+        if self._pass:
+            self._after_pass.append(work)
+        else:
+            work()
 
     def _hand_over(self, live: LivePass, results: Any, retains: bool) -> None:
         if self._scope.judge:
             with devices.NO_AUTOCAST.entered(), torch.no_grad():
                 self._guard(self._scope.judge.finish)
         if recording := self._guard(live.finish, results):
+            recording.measures_crossings = self._scope.crossings is not None
             self._on_pass(recording)
         for node in () if retains else live.recording.nodes:
             node.release()
@@ -419,3 +467,14 @@ class Recorder(Listener):
             return work()
         finally:
             outer.is_paused = was_paused
+
+
+@contextmanager
+def _carrying(crossing: Crossing | None) -> Iterator[None]:
+    """Around a Function's forward pass."""
+    modes = observe_with(None, crossing.tangents) if crossing else None
+    try:
+        yield
+    finally:
+        if modes is not None:
+            private.set_dispatch_modes(modes)

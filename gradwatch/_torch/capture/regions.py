@@ -20,7 +20,7 @@ from gradwatch._torch.model import Model, Site
 from gradwatch._torch.operators import Operator
 from gradwatch._torch.recording import Edge, Gradients, Kind, Leak, Node, Recording, Region, ancestors
 from gradwatch._torch.replay.sandbox import Sandbox
-from gradwatch._torch.tensors import copy_of, fingerprint, is_ordinary, relative_distance
+from gradwatch._torch.tensors import copy_of, fingerprint, relative_distance
 
 if TYPE_CHECKING:
     from gradwatch._torch.capture.recorder import Recorder
@@ -153,8 +153,8 @@ class _EagerRun:
 
 
 def _can_run_eagerly(model: Model) -> bool:
-    # FSDP's hooks keep state of their own, and a lazy module would initialise itself.
-    return all(is_ordinary(each) and not nn.parameter.is_lazy(each) for each in model.parameters().values())
+    """A lazy module would initialise itself."""
+    return model.can_run_again and not any(map(nn.parameter.is_lazy, model.parameters().values()))
 
 
 def alters_gradients(calls: Collection[str] | None) -> bool:

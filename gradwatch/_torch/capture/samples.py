@@ -205,6 +205,8 @@ def _wrapped(indices: Tensor) -> Tensor:
 
 def has_formula(node: Node) -> bool:
     """Not if it only casts, reshapes or copies, without an index tensor to go by."""
+    if node.is_distributed:  # its crossing is its test
+        return False
     return not node.operator.moves or (node.operator.name in ("getitem", "setitem") and None in node.sources)
 
 

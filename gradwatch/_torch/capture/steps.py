@@ -4,7 +4,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from itertools import chain, filterfalse
 from types import FrameType
@@ -19,7 +19,10 @@ from torch.utils.hooks import RemovableHandle
 from gradwatch._core.patch import patch
 from gradwatch._core.replaying import is_replaying
 from gradwatch._torch import private
-from gradwatch._torch.capture.intercept import is_own_work
+from gradwatch._torch.capture.intercept import is_own_work, unheard
+from gradwatch._torch.engines.in_backward import EarlyUpdates
+from gradwatch._torch.engines.layout import Layout, Share, Wrapper
+from gradwatch._torch.engines.table import is_dry_run
 from gradwatch._torch.model import Model, parameters_of
 
 
@@ -41,7 +44,16 @@ class Observer(Protocol):
 
     def before_unscale(self, optimizer: Optimizer, scaler: Scaler) -> None: ...
 
-    def before_update(self, optimizer: Optimizer, scaler: Scaler | None, scaled: bool) -> bool:
+    def guard(self, doing: str) -> AbstractContextManager[None]:
+        """Keeps a failure of gradwatch's own out of the training."""
+
+    def around_early_update(self, optimizer: Optimizer, is_done: bool) -> None:
+        """Before and after a step inside a backward pass. One `before_update` for them all follows the pass."""
+
+    def after_pass(self, work: Callable[[], None]) -> None:
+        """Calls it once the backward pass that has just ended has been checked."""
+
+    def before_update(self, optimizer: Optimizer | Share, scaler: Scaler | None, scaled: bool) -> bool:
         """Returns whether to drop the update. `scaled` says that the gradients still carry the loss scale."""
 
     def before_closure(self, optimizer: Optimizer) -> None: ...
@@ -49,7 +61,7 @@ class Observer(Protocol):
     def abandon_update(self) -> None:
         """The optimizer's step has raised."""
 
-    def after_update(self, optimizer: Optimizer, evaluations: int) -> None:
+    def after_update(self, optimizer: Optimizer | Share, evaluations: int) -> None:
         """`evaluations` counts the calls of its closure."""
 
 
@@ -57,12 +69,18 @@ def innermost(optimizer: Any, outer: tuple[object, ...] = ()) -> list[Optimizer]
     """Trainers and meta-optimizers wrap the optimizers that take the step."""
     values = list(getattr(optimizer, "__dict__", {}).values())
     values += [each for value in values if type(value) in (list, tuple) and len(value) < 16 for each in value]
-    inner = [each for each in values if isinstance(each, Optimizer) and not any(each is o for o in (*outer, optimizer))]
+    # DeepSpeed's wrappers are no subclasses of torch's optimizer.
+    inner = [each for each in values if isinstance(each, Optimizer) or _is_deepspeeds(each)]
+    inner = [each for each in inner if not any(each is other for other in (*outer, optimizer))]
     if inner:
         return list(dict.fromkeys(chain.from_iterable(innermost(each, (*outer, optimizer)) for each in inner)))
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"expected a torch optimizer or a list of them, not {type(optimizer).__name__}")
     return [optimizer]
+
+
+def _is_deepspeeds(value: object) -> bool:
+    return any(kind.__name__ == "DeepSpeedOptimizer" for kind in type(value).__mro__)
 
 
 class Steps:
@@ -73,11 +91,15 @@ class Steps:
 
     def __init__(self, observer: Observer, optimizers: Iterable[Optimizer]) -> None:
         self._observer, self._owner, self._undo = weakref.proxy(observer), weakref.ref(observer), ExitStack()
-        self.adopted: weakref.WeakKeyDictionary[Optimizer, _Hooks] = weakref.WeakKeyDictionary()
+        self._hooks: weakref.WeakKeyDictionary[Optimizer, _Hooks] = weakref.WeakKeyDictionary()
+        self.early = EarlyUpdates()
         self._seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.thread = threading.get_ident()
         """The one that trains."""
-        self._in_backward = False
+        self.in_backward = False
+        self._wrappers: set[Wrapper] = set()
+        self.called: set[Wrapper] = set()
+        """The engines whose current step has called torch's optimizer."""
         for optimizer in optimizers:
             self.adopt(optimizer)
         self._undo.enter_context(register_optimizer_step_pre_hook(self._discover))
@@ -86,18 +108,28 @@ class Steps:
         if place := private.locate(private.ENGINE):
             self._undo.callback(patch(*place, torch.compiler.disable(self._on_backward), private.keep_out_of_dynamo))
 
+    @property
+    def adopted(self) -> list[Any]:
+        """The optimizers, or the shares that take their place."""
+        found: list[Any] = [self.early.share] if self.early.share else []
+        for optimizer in self._hooks:
+            layout = self._observer.model.layouts.get(optimizer)
+            if optimizer not in self.early.optimizers:
+                found += layout.shares if layout and layout.shares else [optimizer]
+        return found
+
     def close(self) -> None:
         self._undo.close()
-        for hooks in list(self.adopted.values()):
+        for hooks in list(self._hooks.values()):
             for handle in hooks.handles:
                 handle.remove()
 
     def adopt(self, optimizer: Optimizer) -> None:
         self._seen.add(optimizer)
-        if optimizer not in self.adopted and (owner := self._owner()):
+        if optimizer not in self._hooks and (owner := self._owner()):
             owner.model.add_optimizer(optimizer)
             hooks = _Hooks(self, owner)
-            self.adopted[optimizer] = weakref.proxy(hooks)
+            self._hooks[optimizer] = weakref.proxy(hooks)
             hooks.handles = [
                 optimizer.register_step_pre_hook(torch.compiler.disable(hooks.before)),
                 optimizer.register_step_post_hook(torch.compiler.disable(hooks.after)),
@@ -105,7 +137,7 @@ class Steps:
 
     def move_inside_other_hooks(self) -> None:
         """The user's hooks may clip gradients or project weights, which is no part of the optimizer's own step."""
-        for optimizer, hooks in self.adopted.items():
+        for optimizer, hooks in self._hooks.items():
             tables = private.step_hook_tables(optimizer)
             for table, handle, last in zip(tables, hooks.handles, (True, False), strict=True):
                 if handle.id in table:
@@ -119,27 +151,70 @@ class Steps:
 
     def _on_backward(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         creates_graph = len(args) > 3 and args[3] and not kwargs.get("accumulate_grad")
-        if creates_graph or is_own_work():
+        if creates_graph or is_own_work() or is_dry_run():
             return proceed(*args, **kwargs)
-        if self._in_backward:
+        if self.in_backward:
             self._observer.on_nested_backward(args[0])
             return proceed(*args, **kwargs)
         if threading.get_ident() != self.thread:
             self._observer.on_other_thread()
             return proceed(*args, **kwargs)
-        for hooks in self.adopted.values():
+        for hooks in self._hooks.values():
             hooks.before_backward()
+        self._follow_engines()
         try:
-            self._in_backward = True
-            return self._observer.around_backward(args[0], lambda: proceed(*args, **kwargs))
+            self.in_backward = True
+            result = self._observer.around_backward(args[0], lambda: proceed(*args, **kwargs))
         finally:
-            self._in_backward = False
+            self.in_backward = False
+        if self.early.optimizers:
+            self._observer.after_pass(self._end_early_updates)
+        return result
+
+    def _follow_engines(self) -> None:
+        model = self._observer.model
+        with self._observer.guard("looking for a training engine"):
+            model.find_engines()
+            for optimizer, layout in list(model.layouts.items()):
+                if layout.wrapper and layout.wrapper not in self._wrappers:
+                    self._wrappers.add(layout.wrapper)
+                    on_step = partial(self._on_engine_step, weakref.ref(optimizer))
+                    self._undo.callback(patch(layout.wrapper.optimizer(), "step", on_step))
+
+    def _on_engine_step(self, inner: Callable[[], Any], proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """After an overflow, an engine drops the gradients and never calls torch's optimizer."""
+        layout: Layout = self._observer.model.layouts[inner()]
+        assert layout.wrapper is not None
+        self.adopt(inner())
+        with self._observer.guard("reading the engine's loss scale"):
+            layout.wrapper.begin_step()
+        self.called.discard(layout.wrapper)
+        result = proceed(*args, **kwargs)
+        for share in () if layout.wrapper in self.called else layout.shares:
+            share.show_overflow()
+            self._report(share, layout.wrapper)
+        return result
+
+    def _end_early_updates(self) -> None:
+        share = None
+        with self._observer.guard("following optimizers inside backward"), unheard():
+            share = self.early.take(self._observer.model)
+        if share:
+            self._report(share, None)
+
+    def _report(self, share: Share, scaler: Scaler | None) -> None:
+        """An update that is over."""
+        try:
+            self._observer.before_update(share, scaler, False)
+            self._observer.after_update(share, 0)
+        finally:
+            share.clear()
 
     def _hooks_of(self, scaler: torch.GradScaler, optimizer: Any) -> list[tuple[Optimizer, "_Hooks"]]:
         if is_replaying() or not scaler.is_enabled() or not isinstance(optimizer, Optimizer):
             return []
         self._discover(optimizer)
-        return [(each, self.adopted[each]) for each in innermost(optimizer) if each in self.adopted]
+        return [(each, self._hooks[each]) for each in innermost(optimizer) if each in self._hooks]
 
     def _on_unscale(self, proceed: Callable[..., Any], scaler: torch.GradScaler, optimizer: Any) -> Any:
         for inner, _ in self._hooks_of(scaler, optimizer):
@@ -178,6 +253,8 @@ class _Hooks:
         self._depth = 0  # a subclass that calls `super().step()` runs the hooks twice
         self._caller: FrameType | None = None
         self._evaluations = 0
+        self._share: Share | None = None
+        self._is_early = False
         self._reorders: list[tuple[Any, int, bool]] = []
 
     def reorder(self, table: Any, key: int, last: bool) -> None:
@@ -201,6 +278,9 @@ class _Hooks:
     def before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if is_replaying():
             return None
+        if self._steps.in_backward and private.in_backward():
+            self._before_early(optimizer)
+            return None
         self._forget_failed_step()
         self._steps.thread = threading.get_ident()
         self.has_stepped = True
@@ -219,6 +299,13 @@ class _Hooks:
         evaluate = partial(self._evaluate, optimizer, closure)
         return ((args[0], evaluate, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": evaluate})
 
+    def _before_early(self, optimizer: Optimizer) -> None:
+        if not self._is_early:
+            self._is_early = True
+            with self._observer.guard("reading the gradients"), private.without_function_modes():
+                self._steps.early.note(optimizer)
+            self._observer.around_early_update(optimizer, is_done=False)
+
     def _evaluate(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
         result = closure()
         self._evaluations += 1
@@ -229,8 +316,23 @@ class _Hooks:
         return result
 
     def _decide(self, optimizer: Optimizer) -> None:
-        if self._observer.before_update(optimizer, self.scaler, getattr(optimizer, "grad_scale", None) is not None):
+        scaler: Scaler | None = self.scaler
+        with self._observer.guard("looking for a training engine"):
+            if layout := self._observer.model.find_engine(optimizer):
+                scaler = scaler or layout.wrapper
+                self._enter_engine(optimizer, layout)
+        is_scaled = getattr(optimizer, "grad_scale", None) is not None
+        if self._observer.before_update(self._share or optimizer, scaler, is_scaled):
             self._hide(optimizer)
+
+    def _enter_engine(self, optimizer: Optimizer, layout: Layout) -> None:
+        if layout.wrapper:
+            self._steps.called.add(layout.wrapper)
+        held = set(map(id, parameters_of(optimizer)))
+        self._share = next((share for share in layout.shares if id(share.parts[0].held) in held), None)
+        if self._share:
+            with private.without_function_modes(), private.without_dispatch_modes():
+                self._share.show_spans(optimizer)
 
     def _hide(self, optimizer: Optimizer) -> None:
         """Optimizers pass over a parameter without a gradient: no decay, no momentum, no step count."""
@@ -241,13 +343,20 @@ class _Hooks:
     def after(self, optimizer: Optimizer, *_: Any) -> None:
         if is_replaying():
             return
+        if self._steps.in_backward and private.in_backward():
+            self._is_early = False
+            self._observer.around_early_update(optimizer, is_done=True)
+            return
         self._depth = max(self._depth - 1, 0)
         if not self._depth:
             for parameter, gradient in self._hidden:
                 parameter.grad = gradient
             self._hidden = []
             self._caller = None
-            self._observer.after_update(optimizer, self._evaluations)
+            self._observer.after_update(self._share or optimizer, self._evaluations)
+            if self._share:
+                with private.without_function_modes():
+                    self._share.clear()
 
 
 def _is_around_hooks(frame: FrameType) -> bool:

@@ -40,8 +40,6 @@ class Window:
     """Those that still hold the gradient of the update before."""
     summed: dict[str, Tensor] | None = None
     """What the passes sent to each parameter, if the accumulation path was asked for."""
-    digests: dict[str, Tensor] = field(default_factory=dict)
-    """The same in brief, for other ranks."""
     unit: float = FLOAT32_UNIT
     scale: float = 1.0
     """The loss scale."""
@@ -51,6 +49,8 @@ class Window:
     """What the gradients were multiplied by before the loss scale was taken out."""
     factor: float | None = None
     """What they were multiplied by between backward and the update, apart from that."""
+    may_be_averaged_later: bool = False
+    """By a pipeline's schedule, or with a reduction by hand, in a way that `factor` does not show."""
     micro_batches: list[MicroBatch] = field(default_factory=list)
     hidden: list[Node] = field(default_factory=list)
     """The kernels that used parameters which were not among their inputs."""
@@ -66,17 +66,22 @@ class Window:
     def start(self) -> None:
         """Right after an update."""
         self._last = self._fingerprints()
-        self.carried = {name for name, each in self._last.items() if bool(each.any())}
+        self.carried = {name for name, each in self._last.items() if bool(each.any()) and self._is_own(name)}
+
+    def _is_own(self, name: str) -> bool:
+        """A master's gradient is overwritten, not added to."""
+        part = self.model.parts.get(id(self.parameters[name]))
+        return part is None or part.held is part.weight
 
     def before_backward(self) -> None:
         now = self._fingerprints()
         kept = {name for name, each in self._last.items() if name in now and torch.equal(now[name], each)}
         self.carried &= kept
         if not any(bool(each.any()) for each in now.values()):
-            self.passes, self.received, self.digests = [], set(), {}
+            self.passes, self.received = [], set()
             self.summed = None if self.summed is None else {}
         elif len(kept) < len(self._last):
-            self.summed, self.digests = None, {}
+            self.summed = None
 
     def add(self, recording: Recording) -> None:
         leaves = {name: recording.live[leaf] for name, leaf in recording.parameters.items() if name in self.parameters}
@@ -84,7 +89,6 @@ class Window:
         self.unit = max([self.unit, *(node.unit for node in recording.nodes)])
         if not (leaves and recording.accumulates):
             return
-        add_to(self.digests, {name: live.digest for name, live in leaves.items() if live.digest is not None})
         if self.summed is not None and recording.complete:
             add_to(self.summed, {name: live.incoming[0].float() for name, live in leaves.items() if live.incoming})
         else:

@@ -40,7 +40,9 @@ class WeightsCheck:
         each_item = [abs(weight) / count for weight, count in zip(weights, counts, strict=True)]
         place, length = shorten(means[0].site.location or "the loss"), len(means)
         is_divided_later = window.factor is not None and abs(window.factor * length - 1) < 0.01
-        if all(abs(abs(weight) - 1) < 0.01 for weight in weights) and not is_divided_later:
+        if all(abs(abs(weight) - 1) < 0.01 for weight in weights) and not (
+            is_divided_later or window.may_be_averaged_later
+        ):
             text = (
                 f"{length} micro-batches' mean losses ({place}) are summed, not averaged, so the gradient is {length} "
                 "times that of one large batch. Divide each loss by the number of micro-batches."

@@ -6,6 +6,9 @@ from collections.abc import Hashable
 from contextlib import nullcontext
 from dataclasses import replace
 
+import torch
+from torch import Tensor
+
 from gradwatch._core.causes import Cause, shorten
 from gradwatch._core.checks import Finding, Request, Result
 from gradwatch._core.errors import NotCheckable, attempt
@@ -13,7 +16,10 @@ from gradwatch._numerics.gap import Gap
 from gradwatch._numerics.slopes import PATH
 from gradwatch._numerics.tolerances import kernel_floor
 from gradwatch._numerics.verdict import Fault
+from gradwatch._torch.checks.crossings import crosses_ranks
 from gradwatch._torch.checks.lines import Lines
+from gradwatch._torch.distributed.exchange import current_rank
+from gradwatch._torch.engines.table import is_engines_hook
 from gradwatch._torch.localize import bundle, regions
 from gradwatch._torch.localize.causes import NOT_THE_DERIVATIVE, cause_at, definition_lines, hook_cause, input_name
 from gradwatch._torch.localize.kernel import KernelVerdicts, judge_kernel, probe_kernel
@@ -45,9 +51,9 @@ class KernelCheck:
                 self._lines.note(graph, [])
             if node.kernel and recording.live[node].overwrote:
                 result.findings += _overwritten_gradient(recording, node, request)
-            # A checkpoint's recomputation, and a bare collective, have checks of their own.
+            # A checkpoint's recomputation, and a call that crosses ranks, have checks of their own.
             if node.kernel and node.kind is Kind.KERNEL and not is_checkpoint(node.kernel, recording.live[node]):
-                nodes.append(node)
+                nodes += [] if recording.measures_crossings and crosses_ranks(node) else [node]
         calls = [recording.call_of[node] for node in nodes if node in recording.call_of]
         bearings: list[Bearing] = []
         wrong: dict[Hashable, list[tuple[Call, KernelVerdicts]]] = {}
@@ -96,6 +102,8 @@ class KernelCheck:
             raise NotCheckable(_COMMUNICATES)
         if kernel.communicates or not is_finite([*call.incoming.values(), *(call.outgoing or {}).values()]):
             return KernelVerdicts([])  # each has a check of its own
+        if is_engines_hook(kernel.custom) or (current_rank() is not None and _passes_through(call)):
+            return KernelVerdicts([])  # it is there for its side effects, which must not happen again
         judged = judge_kernel(program)
         if not judged.faults and node.signature not in self._probed and not kernel.is_graph:
             probed = attempt(lambda: probe_kernel(program))
@@ -103,6 +111,20 @@ class KernelCheck:
                 return probed
             self._probed.add(node.signature)
         return judged
+
+
+def _passes_through(call: Call) -> bool:
+    """It has returned its inputs, and their gradients, as it got them."""
+    outputs = [(call.outputs[index], gradient) for index, gradient in call.incoming.items() if call.outputs]
+    inputs = [(call.inputs[index], gradient) for index, gradient in (call.outgoing or {}).items()]
+    kernel = call.node.kernel
+    if not (kernel and kernel.custom) or kernel.computes or not len(inputs) == len(outputs) == len(call.wanted):
+        return False
+    return call.body is not None and all(any(all(map(_equal, one, other)) for other in outputs) for one in inputs)
+
+
+def _equal(one: Tensor, other: Tensor | None) -> bool:
+    return other is not None and one.layout == other.layout == torch.strided and torch.equal(one, other.to(one.device))
 
 
 def _finding(recording: Recording, wrong: list[tuple[Call, KernelVerdicts]], request: Request) -> Result:

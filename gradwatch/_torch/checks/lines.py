@@ -10,6 +10,7 @@ from gradwatch._torch.recording import Node, Recording
 _NOT_KEPT = (
     "no call of it was kept: the host's memory is short, or those kept were of forward passes without a backward pass."
 )
+_DISTRIBUTED = "it can be judged only as a whole, which one rank cannot do for a distributed tensor."
 
 
 class Lines:
@@ -31,7 +32,7 @@ class Lines:
         """For calls without verdicts of their own. It adds their line's to `bearings`, and returns the gaps."""
         result, unchecked = Result(), dict[tuple[Hashable, str], list[Node]]()
         for node in sorted(nodes, key=lambda node: -node.order):
-            outcome = self._latest.get(node.signature, _NOT_KEPT)
+            outcome = _DISTRIBUTED if node.is_distributed else self._latest.get(node.signature, _NOT_KEPT)
             if isinstance(outcome, str):
                 unchecked.setdefault((node.signature, outcome), []).append(node)
             elif outcome:

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -20,6 +20,7 @@ from gradwatch._numerics.tolerances import FLOAT32_UNIT, MARGIN, NOTEWORTHY_PREC
 from gradwatch._numerics.update import PATH
 from gradwatch._numerics.verdict import Compared, Fault, Passed, Unchecked, excused
 from gradwatch._torch import devices, private
+from gradwatch._torch.distributed.terms import placements_of
 from gradwatch._torch.model import Model, parameters_of
 from gradwatch._torch.replay.calls import Roll
 from gradwatch._torch.replay.optimizer import OptimizerCopy, Sample, holds_objects
@@ -48,6 +49,8 @@ class OptimizerStep:
     parameters: Mapping[str, Tensor]
     afterwards: list[Callable[[], Result]]
     """What a check leaves to be done once the step has been taken."""
+    spans: Mapping[str, slice] = field(default_factory=dict)
+    """Where parameters lie, if the optimizer holds them in flat tensors."""
 
 
 class UpdateCheck:
@@ -66,7 +69,9 @@ class UpdateCheck:
         trained = {
             name: each for name, each in update.parameters.items() if name in request.names and each.grad is not None
         }
-        chosen = dict(self._choose(optimizer, trained))
+        # A gradient that is still to be summed over ranks is no input for one rank's copy.
+        trained = {name: each for name, each in trained.items() if placements_of(each) == placements_of(each.grad)}
+        chosen = dict(self._choose_spans(trained, update.spans) if update.spans else self._choose(optimizer, trained))
         # On the host a small sample costs one wait. An optimizer that needs whole weights is far faster on the device.
         on_host = sum(_size(trained[name], rows) for name, rows in chosen.items()) <= 2 * SAMPLE_SIZE
         needed = ROOM_ON_DEVICE * sum(map(size_of, parameters_of(optimizer)))
@@ -101,6 +106,13 @@ class UpdateCheck:
                 yield name, rows
                 if (room := room - size) <= 0:
                     return
+
+    def _choose_spans(self, held: Mapping[str, Tensor], spans: Mapping[str, slice]) -> Iterator[tuple[str, slice]]:
+        """One parameter of each flat tensor, the one that has waited longest."""
+        waiting = sorted(held.keys() & spans.keys(), key=lambda name: (self._checked_at.get(name, 0), name))
+        for name in list({id(held[name]): name for name in reversed(waiting)}.values())[-MOST_SLICES:]:
+            self._checked_at[name] = self._turn
+            yield name, slice(spans[name].start, min(spans[name].stop, spans[name].start + SLICE_SIZE))
 
     def _judge(self, optimizer: Optimizer, twin: OptimizerCopy, samples: dict[str, Sample], is_all: bool) -> Result:
         after = {

@@ -1,25 +1,23 @@
-"""The few numbers by which ranks compare their gradients."""
+"""The few numbers by which ranks compare their weights and gradients."""
 
 import gc
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from gradwatch._core.causes import Cause
 from gradwatch._torch import private
-from gradwatch._torch.capture.window import Window
-from gradwatch._torch.localize.causes import cause_at, definition_lines
+from gradwatch._torch.distributed.crossings import Crossed, Unseen
+from gradwatch._torch.distributed.gradients import Gradients
+from gradwatch._torch.distributed.terms import placements_of
+from gradwatch._torch.engines.table import is_declared_shard, is_fsdps
 from gradwatch._torch.model import Model
-from gradwatch._torch.recording import OUTSIDE, Kind, Recording
-from gradwatch._torch.tensors import digest, flatten, is_inexact
+from gradwatch._torch.tensors import digest, fingerprint, is_recordable
 
-MOST_COLUMNS = 16
-Numbers = list[float]
+Numbers = tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -27,35 +25,22 @@ class Replica:
     shard: Hashable
     """The same on ranks that may hold the same numbers."""
     weight: Numbers
-    gradient: Numbers
-    """As it is applied."""
-    local: Numbers | None
-    """As this rank's backward passes gave it."""
-    reduced: Numbers | None
-    """For a shard along the rows: its part of the whole gradient's digest, before clipping."""
-
-
-@dataclass(frozen=True)
-class Collective:
-    """For a linear y = A x across ranks, the sums over ranks of  <gradient of y, y>  and  <gradient of x, x>  agree."""
-
-    of_outputs: Numbers
-    of_inputs: Numbers
-    magnitude: float
-    """What rounding alone may contribute."""
-    names: list[str]
-    cause: Cause
+    gradient: Numbers | None
+    """As it is applied. None if this rank's optimizer does not hold all of it."""
+    group: int | None = None
+    """The first of the ranks among which a wrapper keeps it the same."""
 
 
 @dataclass
 class Digests:
+    """What one rank tells rank 0 of a checked update."""
+
+    gradients: Gradients
     replicas: dict[str, Replica] = field(default_factory=dict)
-    collectives: dict[Hashable, Collective] = field(default_factory=dict)
-    clipping: float | None = None
-    """The factor that this rank's shards were multiplied by."""
-    must_agree: bool = False
-    """A wrapper promises equal gradients for equal weights."""
-    exact: bool = False
+    crossed: dict[Hashable, Crossed] = field(default_factory=dict)
+    unseen: dict[Hashable, Unseen] = field(default_factory=dict)
+    is_sharded: bool = False
+    has_ddp: bool = False
 
 
 def wrappers_of(model: Model) -> list[DistributedDataParallel]:
@@ -65,65 +50,73 @@ def wrappers_of(model: Model) -> list[DistributedDataParallel]:
     return [each for each in found if hasattr(each, "reducer") and not own.isdisjoint(map(id, each.modules()))]
 
 
-def of_window(
-    window: Window, wrappers: list[DistributedDataParallel], collectives: dict[Hashable, Collective]
+def of_update(
+    model: Model,
+    held: Mapping[str, Tensor],
+    wrappers: list[DistributedDataParallel],
+    gradients: Gradients,
+    crossed: dict[Hashable, Crossed],
+    unseen: dict[Hashable, Unseen],
 ) -> Digests:
-    groups: dict[int, Hashable] = {}
+    gradients.has_hook = any(map(private.has_communication_hook, wrappers))
+    parts = filter(None, map(model.parts.get, map(id, held.values())))
+    is_sharded = any(placements_of(part.held) or is_fsdps(part.held) for part in parts)
+    return Digests(gradients, _replicas(model, held, wrappers), crossed, unseen, is_sharded, bool(wrappers))
+
+
+def _replicas(model: Model, held: Mapping[str, Tensor], wrappers: list[DistributedDataParallel]) -> dict[str, Replica]:
+    """Those that an optimizer holds, and those that another rank's optimizer sends here."""
+    groups, own = _groups_under(wrappers)
+    weights = {name: each for name, each in model.parameters().items() if id(each) in groups and each.requires_grad}
+    gradients = {}
+    for name, tensor in held.items():
+        part = model.parts.get(id(tensor))
+        is_whole = part is None or (part.held is tensor and not is_fsdps(tensor))
+        layout = next((each for each in model.layouts.values() if part and each.replicas), None)
+        if part and layout:
+            groups[id(part.weight)] = layout.replicas[0]
+        if is_whole or layout:
+            weights[name] = part.weight if part else tensor
+        if is_whole and tensor.grad is not None and tensor.shape == weights[name].shape:
+            gradients[name] = tensor.grad
+    weights = {name: each for name, each in weights.items() if id(each) not in own and _may_be_copied(each)}
+    values = {name: _digest(each) for name, each in weights.items()}
+    siblings = _siblings_of_constants(weights, values)
+    replicas = {}
+    for name, weight in weights.items():
+        group, shard = groups.get(id(weight)), siblings.get(name)
+        if placements_of(weight):
+            group, shard = int(weight.device_mesh.mesh.min()), private.shard_offsets(weight)  # type: ignore[attr-defined]
+        elif group is not None:
+            shard = group
+        gradient = gradients.get(name)
+        is_final = gradient is not None and placements_of(gradient) == placements_of(weight)
+        replicas[name] = Replica(shard, values[name], _digest(gradient) if is_final else None, group)
+    return replicas
+
+
+def _groups_under(wrappers: list[DistributedDataParallel]) -> tuple[dict[int, int], set[int]]:
+    """By parameter, the first rank of its group; and the parameters that each rank trains for itself."""
+    groups, own = {}, set()
     for ddp in wrappers:
-        first, averages = dist.get_process_group_ranks(ddp.process_group)[0], private.averages_every_step(ddp)
         for name, parameter in ddp.module.named_parameters():
-            is_own = not averages or name in ddp.parameters_to_ignore
-            groups[id(parameter)] = ("rank", dist.get_rank()) if is_own else first
-    is_sharded = any(hasattr(each, "placements") for each in window.parameters.values())
-    digests = Digests(
-        {}, collectives, window.factor if is_sharded else None, bool(wrappers) or is_sharded, bool(wrappers)
-    )
-    factor = (window.factor or 0.0) / window.unscaled_by
-    for name, parameter in window.parameters.items():
-        gradient: Any = parameter.grad
-        if gradient is None or any(each.is_partial() for each in getattr(gradient, "placements", ())):
-            continue
-        offsets = private.shard_offsets(parameter) if hasattr(parameter, "placements") else ()
-        weight, applied = (digest(private.local_shard(t), offsets[0] if offsets else 0) for t in (parameter, gradient))
-        by_rows = bool(offsets and factor) and private.local_shard(parameter).shape[1:] == parameter.shape[1:]
-        local = window.digests.get(name)
-        digests.replicas[name] = Replica(
-            (groups.get(id(parameter)), offsets, tuple(private.local_shard(parameter).shape)),
-            weight.tolist(),
-            applied.tolist(),
-            None if local is None else local.tolist(),
-            (applied / factor).tolist() if by_rows else None,
-        )
-    return digests
+            if private.averages_every_step(ddp) and name not in ddp.parameters_to_ignore:
+                groups[id(parameter)] = dist.get_process_group_ranks(ddp.process_group)[0]
+            else:
+                own.add(id(parameter))
+    return groups, own
 
 
-def collectives_in(recording: Recording) -> dict[Hashable, Collective]:
-    found = {}
-    for call in recording.calls_of(Kind.KERNEL):
-        node = call.node
-        if node.kernel and node.kernel.communicates and not node.kernel.computes and call.outgoing is not None:
-            outputs = [(y, g) for index, g in call.incoming.items() if (y := call.outputs[index]) is not None]
-            inputs = [(call.inputs[index], g) for index, g in call.outgoing.items()]
-            names = [name for source in node.sources for name in recording.nearest(source)] or [OUTSIDE]
-            widths = {value.shape[-1:] for value, _ in (*outputs, *inputs)}
-            (ours, size), (theirs, _) = (
-                _products(dict(enumerate(pairs)), len(widths) == 1) for pairs in (outputs, inputs)
-            )
-            detail = "summed over ranks, its backward is not the derivative of its forward: other ranks' share is lost"
-            cause = cause_at(node, [detail, *definition_lines(node)])
-            found[node.key] = Collective(ours, theirs, node.unit * size, names, cause)
-    return found
+def _may_be_copied(weight: Tensor) -> bool:
+    return is_recordable(weight) and not is_declared_shard(weight) and private.unwrapped(weight).numel() > 0
 
 
-def _products(pairs: Mapping[int, tuple[Tensor, Tensor]], by_column: bool) -> tuple[Numbers, float]:
-    """A collective that keeps the last dimension treats each column apart, which gives more than one equation."""
-    total, size = torch.zeros(MOST_COLUMNS, dtype=torch.float64, device="cpu"), 0.0
-    for value, gradient in pairs.values():
-        if is_inexact(value) and not value.is_complex() and value.numel():
-            products = (flatten(value) * flatten(gradient)).reshape(
-                -1, value.shape[-1] if by_column and value.dim() else 1
-            )
-            columns = products.sum(0).cpu()
-            total.index_add_(0, torch.arange(len(columns), device="cpu") % MOST_COLUMNS, columns)
-            size += float(products.norm())
-    return total.tolist(), size
+def _siblings_of_constants(weights: Mapping[str, Tensor], values: Mapping[str, Numbers]) -> dict[str, Any]:
+    """A bias that starts at zero is alike on all ranks. It is a replica only where the rest of its module is."""
+    constants = {name for name, each in weights.items() if not (sample := fingerprint(each)).ne(sample.max()).any()}
+    by_module = {name.rpartition(".")[0]: values[name] for name in weights if name not in constants}
+    return {name: by_module.get(name.rpartition(".")[0]) for name in constants}
+
+
+def _digest(tensor: Any) -> Numbers:
+    return tuple(digest(private.unwrapped(tensor)).tolist())

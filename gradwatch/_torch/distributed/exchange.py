@@ -26,7 +26,9 @@ def current_rank() -> int | None:
 
 class Exchange:
     def __init__(self, store: Any, rank: int, size: int) -> None:
-        self._store, self.rank, self.size = store, rank, size
+        self.store = store
+        self.rank = rank
+        self.size = size
         self._written: deque[str] = deque()
         self.epoch = 0
         """Counts the times that ranks have fallen out of step and met again."""
@@ -59,31 +61,31 @@ class Exchange:
 
     def step_out(self) -> None:
         """Tells the others not to wait for this rank in this epoch."""
-        self._store.set(f"{self.epoch}/away", "1")
+        self.store.set(f"{self.epoch}/away", "1")
 
     @property
     def someone_is_away(self) -> bool:
-        return bool(self._store.check([f"{self.epoch}/away"]))
+        return bool(self.store.check([f"{self.epoch}/away"]))
 
     def leave(self, patience: float) -> None:
         """Rank 0 usually hosts the store, so it stays until the others have read their last reply."""
-        self._store.add("left", 1)
+        self.store.add("left", 1)
         deadline = time.monotonic() + patience
-        while not self.rank and self._store.add("left", 0) < self.size and time.monotonic() < deadline:
+        while not self.rank and self.store.add("left", 0) < self.size and time.monotonic() < deadline:
             time.sleep(0.01)
 
     def _write(self, key: str, value: Any) -> None:
-        self._store.set(key, pickle.dumps(value))
+        self.store.set(key, pickle.dumps(value))
         self._written.append(key)
         if len(self._written) > 8:
-            self._store.delete_key(self._written.popleft())
+            self.store.delete_key(self._written.popleft())
 
     def _read(self, keys: Sequence[str], patience: float) -> list[Any] | None:
         start = time.monotonic()
         for key in keys:  # one at a time, so that polling stays small however many ranks there are
-            while not self._store.check([key]):
+            while not self.store.check([key]):
                 waited = time.monotonic() - start
-                if waited > patience or (waited > 0.005 and self.someone_is_away and not self._store.check([key])):
+                if waited > patience or (waited > 0.005 and self.someone_is_away and not self.store.check([key])):
                     return None
                 time.sleep(min(waited / 10, 0.05))
-        return list(map(pickle.loads, self._store.multi_get(list(keys))))
+        return list(map(pickle.loads, self.store.multi_get(list(keys))))

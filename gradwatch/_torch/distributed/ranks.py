@@ -10,8 +10,10 @@ from gradwatch._core.monitor import Monitor
 from gradwatch._core.outcome import Outcome, conclude
 from gradwatch._core.patch import patch
 from gradwatch._torch.checks.ranks import RanksCheck
+from gradwatch._torch.distributed.crossings import Crossings
 from gradwatch._torch.distributed.digests import Digests
 from gradwatch._torch.distributed.exchange import Exchange
+from gradwatch._torch.distributed.repeats import Repeats
 
 PATIENCE_SECONDS = 300.0  # for a rank that is busy with a check; well under the process group's own timeout
 SHORT_PATIENCE_SECONDS = 10.0  # for a rank that has just left the same backward pass
@@ -37,10 +39,19 @@ class Ranks:
         self._monitor, self._resume, self._step = monitor, resume, step
         self._exchange: Exchange | None = exchange
         self._check, self._updates = RanksCheck(), 0
+        self.crossings = Crossings(Repeats(exchange.store))
         self._unsent: list[Outcome] = []
         self._has_met = self._awaits_results = False
         self._meets_unplanned = True
-        self.unpatch = patch(Join, "__exit__", self._on_join)
+        self._unpatch = patch(Join, "__exit__", self._on_join)
+
+    def plan(self, step: int, is_planned: bool) -> None:
+        """As a step begins. If its check `is_planned`, the other ranks make it too."""
+        self.crossings.plan(step, is_planned and self._exchange is not None)
+
+    def detach(self) -> None:
+        self._unpatch()
+        self.crossings.repeats.close()
 
     def agree(self, step: int, message: Message, planned: bool, saw_nan: bool) -> Message:
         self._updates += 1

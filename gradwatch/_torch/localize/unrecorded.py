@@ -29,6 +29,7 @@ _LATE = "it was found a step late, and looked for with the weights that it had s
 
 
 def explain_nan(model: Model, names: list[str], parts: Sequence[MicroBatch], is_late: bool) -> Finding:
+    is_late |= model.updates_in_backward
     if not is_late and not nonfinite.has_finite_weights(model):
         return Finding(unmeasured(names), Cause(details=(nonfinite.SPOILED_WEIGHTS,)))
     found: list[Finding] = []

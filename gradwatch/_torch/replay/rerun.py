@@ -19,7 +19,7 @@ from gradwatch._torch.recording import Recording
 from gradwatch._torch.replay.calls import Roll
 from gradwatch._torch.replay.paths import TRAINING, Path
 from gradwatch._torch.replay.sandbox import Sandbox
-from gradwatch._torch.tensors import is_ordinary, uniform
+from gradwatch._torch.tensors import uniform
 
 
 @dataclass
@@ -69,7 +69,7 @@ class Rerun:
         """Whether to replace the weights that a NaN has since reached."""
 
     def gradients(self, path: Path, roll: Roll, recorder: Recorder | None = None) -> dict[str, Tensor]:
-        if not all(map(is_ordinary, self._parameters.values())):
+        if not self._model.can_run_again:
             raise NotCheckable("a sharded model cannot be run again by one rank alone.")
         leaves = {name: nn.Parameter(self._value(each, path, roll)) for name, each in self._parameters.items()}
         stand_ins: dict[int, Tensor] = {id(self._parameters[name]): leaf for name, leaf in leaves.items()}

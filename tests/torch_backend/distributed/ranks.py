@@ -25,6 +25,7 @@ from torch_cases import Net, net_batches, net_loss
 import gradwatch
 from gradwatch._torch.checks import aten
 from gradwatch._torch.distributed import ranks
+from gradwatch._torch.model import Model
 
 STEPS = 6
 RESULTS = {}
@@ -188,10 +189,6 @@ def corrupt_reduction(model, step):
         model.module.stem.weight.grad.neg_()
 
 
-def old_fsdp(model):
-    return type("FullyShardedDataParallel", (DistributedDataParallel,), {})(model)
-
-
 def main():
     dist.init_process_group("gloo")
     flip, nan = {2: -1}, {3: math.nan}
@@ -231,7 +228,8 @@ def main():
         scenario(action, loop, ddp, flip, compare=False, on_alert=action)
     for name, wrap in (("skip nan", ddp), ("skip nan fsdp", fsdp)):
         scenario(name, loop, wrap, nan, compare=False, on_alert="skip")
-    scenario("unsupported", loop, old_fsdp, nan, compare=False, on_alert="skip")
+    with mock.patch.object(Model, "unsupported", lambda _: "XLA"):
+        scenario("unsupported", loop, ddp, nan, compare=False, on_alert="skip")
     ranks.SHORT_PATIENCE_SECONDS = 0.2
     if dist.get_rank():
         loop(ddp, None, None)

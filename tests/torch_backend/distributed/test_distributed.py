@@ -121,7 +121,7 @@ def test_all_ranks_take_the_same_action(ranks, name, steps):
     assert bool(ranks[0][name]["error"]) == (name == "raise")
 
 
-def test_an_unsupported_wrapper_gets_the_sentinel_and_one_notice(ranks):
+def test_an_unsupported_device_gets_the_sentinel_and_one_notice(ranks):
     (notice,) = ranks[0]["unsupported"]["notices"]
     assert "not supported" in notice and ranks[0]["unsupported"]["finite"]
 

@@ -5,9 +5,11 @@ import torch
 
 from gradwatch._core.monitor import Monitor
 from gradwatch._core.options import Options
+from gradwatch._numerics.terms import Term
 from gradwatch._torch.distributed import exchange
 from gradwatch._torch.distributed.digests import Digests, Replica
 from gradwatch._torch.distributed.exchange import Exchange
+from gradwatch._torch.distributed.gradients import Gradients, Measured, Origin
 from gradwatch._torch.distributed.ranks import Message, Ranks
 
 
@@ -27,17 +29,25 @@ class CountingStore(dict):
         return [self[key] for key in keys]
 
 
+def measured(slopes):
+    return Measured(Term(slopes, slopes[0], (slopes, (1.0,) * 4)), (1.0,) * 4, 1.0, 10)
+
+
 def meeting(size, is_wrong):
     def message(rank):
-        replicas = {
-            f"layer{i}": Replica(0, [1.0] * 4, [1.0 + i + is_wrong(rank) * rank] * 4, None, None) for i in range(20)
-        }
-        return Message(checked=True, digests=Digests(replicas, must_agree=True, exact=True))
+        names = [f"layer{index}" for index in range(20)]
+        right = {name: (1.0 + index,) * 4 for index, name in enumerate(names)}
+        applied = {name: tuple(each + is_wrong(rank) * rank for each in right[name]) for name in names}
+        gradients = Gradients(factor=1.0, passes=1, losses=(1.0 + rank,))
+        gradients.local = {name: measured(right[name]) for name in names}
+        gradients.applied = {name: (measured(applied[name]), Origin.ENGINE) for name in names}
+        replicas = {name: Replica(0, (1.0,) * 4, applied[name], 0) for name in names}
+        return Message(checked=True, digests=Digests(gradients, replicas, has_ddp=True))
 
     store = CountingStore()
     ends = [Exchange(store, rank, size) for rank in range(size)]
     ranks = Ranks(Monitor(Options(), 0), ends[0], print, int)
-    ranks.unpatch()
+    ranks.detach()
     for end in ends[1:]:
         end.ask(1, message(end.rank), None, 0)  # each leaves its message, and gives up waiting
     _, outcomes = ends[0].ask(1, message(0), lambda messages: ranks.decide(0, messages), 0)
