@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from gradwatch._core.checks import Result
+from gradwatch._core.errors import contain
 from gradwatch._core.monitor import Monitor
 from gradwatch._core.outcome import Outcome
 from gradwatch._core.policy import Action
@@ -27,6 +28,7 @@ from gradwatch._torch.followers import Follower
 from gradwatch._torch.model import Model
 
 MOST_ATTEMPTS = 3
+_FOLLOWING = "following the loop"
 _GAVE_UP = "so much work without a backward pass came before their update that recording it was over the budget."
 _BEGAN_LATE = "their forward pass came before the update ahead of theirs, where the recording starts."
 _OTHER_THREAD = "their backward pass runs on another thread than the optimizer's step, or only the first step did."
@@ -61,10 +63,13 @@ class Run:
     def tell_followers(self, tell: Callable[[Follower], Result | None]) -> list[Result]:
         """One that fails does not keep the others from hearing."""
         results = []
-        for follower in self.followers:
-            with self.monitor.guard("following the loop"):
-                if result := tell(follower):
-                    results.append(result)
+        with self.monitor.guard(_FOLLOWING):
+            for follower in self.followers:
+                try:  # a guard for each would cost more than most of them do
+                    if result := tell(follower):
+                        results.append(result)
+                except Exception as error:
+                    contain(error, _FOLLOWING, self.monitor.notice)
         return results
 
 
