@@ -22,7 +22,7 @@ test-torch: $(VENV)/test-ready
 # The torch that a plain `pip install` gets. Tests of bugs that it has fixed skip themselves.
 test-newest: $(NEWEST)/test-ready
 	OMP_NUM_THREADS=1 $(NEWEST)/bin/python -m pytest -q -n 2 --dist loadfile --disable-warnings $(if $(ALL),,--thin=4) \
-		tests/torch_backend tests/integrations
+		tests/torch_backend tests/integrations tests/compare/test_traces.py
 
 # Third-party trainers and kernels: a large install, and slow.
 test-stacks: $(VENV)/stacks-ready

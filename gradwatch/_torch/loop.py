@@ -36,7 +36,7 @@ from gradwatch._torch.model import Model, parameters_of
 from gradwatch._torch.recipe.table import RECIPE
 from gradwatch._torch.replay.rerun import MicroBatch, own_copy
 from gradwatch._torch.step_counter import StepCounter
-from gradwatch._torch.update import Run, Update
+from gradwatch._torch.update import LoopState, Update
 
 Value = TypeVar("Value")
 OpenMonitor = Callable[[int | None], Monitor]
@@ -92,7 +92,7 @@ class TorchWatch(Watch):
         self._update: Update | None = None
         """While an optimizer steps."""
         buffers = BufferBackup(self.model) if options.response("nonfinite") in ("skip", "stop") else None
-        self._run = Run(self.model, monitor, EveryStep(self.model, monitor, self._can_record), buffers)
+        self._run = LoopState(self.model, monitor, EveryStep(self.model, monitor, self._can_record), buffers)
         self._attach(inner)
         self._counter = StepCounter(map(self._label_of, self._steps.adopted))
 

@@ -40,7 +40,7 @@ _NOT_REACHED = (
 
 
 @dataclass
-class Run:
+class LoopState:
     """What lasts from one update to the next."""
 
     model: Model
@@ -75,7 +75,7 @@ class Run:
 
 @dataclass
 class Update:
-    run: Run
+    run: LoopState
     step: int
     optimizer: Any
     listed: list[Tensor]
