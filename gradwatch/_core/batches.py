@@ -8,7 +8,10 @@ from gradwatch._core.records import Notice
 from gradwatch._core.stages import RULED_OUT
 
 MOST_BATCHES = 1024
-IN_A_ROW = 3
+REPEATS = 3
+EVERY_STEP_UNTIL = 32
+EVERY_FOURTH_UNTIL = 256
+USUAL_SPACING = 16
 HASHED_TENSORS = 2
 HASHED_VALUES = 128
 
@@ -24,7 +27,7 @@ def hash_of(values: Sequence[Sequence[float]]) -> int:
 
 
 class BatchHistory:
-    """Of a long run it keeps the hashes that a power of two divides, so a replay meets the same ones."""
+    """It hashes ever fewer steps as a run goes on, and all of them just after a resume, so a replay meets some."""
 
     def __init__(self, epoch_lengths: Callable[[], Iterable[float]]) -> None:
         """`epoch_lengths` gives those of the job's data loaders, in steps."""
@@ -32,55 +35,62 @@ class BatchHistory:
         """Once known, for the table of what was examined."""
         self._epoch_lengths = epoch_lengths
         self._steps: dict[int, int] = {}
-        self._divisor = 1
+        self._spacing = USUAL_SPACING
         self._first_step: int | None = None
-        self._cycles = False
-        """The run has come back to earlier batches in their order, as one on a small data set does."""
-        self._resumed_at: int | None = None
         self._is_resumed = False
-        self._new_since_resume = 0
+        self._after_resume = range(0)
+        """The steps in which a replay would show."""
         self._last: int | None = None
         self._repeats: list[tuple[int, int]] = []
-        """The latest steps that repeated earlier ones at one distance, each with the earlier one."""
+        """The first steps that repeated earlier ones, each with the earlier one. Then the data is known to cycle."""
+
+    def _spacing_at(self, step: int) -> int:
+        age = 0 if self._first_step is None else step - self._first_step
+        return 1 if age <= EVERY_STEP_UNTIL else 4 if age < EVERY_FOURTH_UNTIL else self._spacing
+
+    def wants(self, step: int) -> bool:
+        if len(self._repeats) >= REPEATS:
+            return False
+        is_turn = step % min(self._spacing_at(step), USUAL_SPACING) == 0
+        return is_turn or self._is_resumed or step in self._after_resume
 
     def note(self, step: int, batch: int) -> Notice | None:
         if self._first_step is None:
             self._first_step = step
-        if self._is_resumed and self._resumed_at is None:
-            self._resumed_at = step
-        is_kept = batch % self._divisor == 0 and batch != self._last
+        if self._is_resumed:
+            self._is_resumed = False
+            self._after_resume = range(step, step + (REPEATS + 1) * self._spacing_at(step))
+        is_reused = batch == self._last  # as in PPO, or by a GAN's critic
         self._last = batch
-        if not is_kept or self._cycles:
+        if len(self._repeats) >= REPEATS or is_reused:
             return None
-        earlier = self._steps.setdefault(batch, step)
-        if earlier == step:
-            self._note_new_batch()
-            return None
-        self._repeats = [each for each in self._repeats if each[0] - each[1] == step - earlier]
-        self._repeats.append((step, earlier))
-        self._cycles = len(self._repeats) == IN_A_ROW
-        return self._replayed() if self._cycles else None
-
-    def _note_new_batch(self) -> None:
-        self._repeats = []
-        self._new_since_resume += 1
-        if self._is_resumed and self._new_since_resume == IN_A_ROW:
+        if (earlier := self._steps.get(batch, step)) != step:
+            self._repeats.append((step, earlier))
+            return self._judge() if len(self._repeats) == REPEATS else None
+        self._keep(step, batch)
+        if self._after_resume and step >= self._after_resume[-1] and not self._repeats:
             self.examined = RULED_OUT
-        if len(self._steps) > MOST_BATCHES:
-            self._divisor *= 2
-            self._steps = {batch: step for batch, step in self._steps.items() if batch % self._divisor == 0}
+        return None
 
-    def _replayed(self) -> Notice | None:
-        if self._resumed_at is None or self._first_step is None or self.examined == RULED_OUT:
-            return None
+    def _keep(self, step: int, batch: int) -> None:
+        if step % self._spacing_at(step) == 0:
+            self._steps[batch] = step
+        if len(self._steps) > MOST_BATCHES:
+            self._spacing *= 2
+            self._steps = {batch: step for batch, step in self._steps.items() if step % self._spacing_at(step) == 0}
+
+    def _judge(self) -> Notice | None:
         now, before = zip(*self._repeats, strict=True)
         lag = now[0] - before[0]
+        if not all(step in self._after_resume and step - earlier == lag for step, earlier in self._repeats):
+            return None
+        resumed_at = self._after_resume.start
         epochs = {rounded(length) for length in self._epoch_lengths() for rounded in (math.floor, math.ceil)} - {0}
-        if self._resumed_at - lag < self._first_step or any(lag % length == 0 for length in epochs):
+        if resumed_at - lag < (self._first_step or 0) or any(lag % length == 0 for length in epochs):
             self.examined = RULED_OUT  # the data has come to its end
             return None
         text = (
-            f"after the resume at step {self._resumed_at}, the model got the same inputs at steps "
+            f"after the resume at step {resumed_at}, the model got the same inputs at steps "
             f"{', '.join(map(str, now))} as at steps {', '.join(map(str, before))}. So the data went back by {lag} "
             "steps, though the run had not repeated itself before. Unless an epoch had just ended, restore the data "
             "loader's position, or seed it by the step."
@@ -91,9 +101,9 @@ class BatchHistory:
         return {
             "hashes": list(self._steps),
             "steps": list(self._steps.values()),
-            "divisor": self._divisor,
+            "spacing": self._spacing,
             "first_step": self._first_step,
-            "cycles": self._cycles,
+            "repeats": list(map(list, self._repeats)),
         }
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
@@ -101,11 +111,8 @@ class BatchHistory:
             self.examined = "the checkpoint has no record of earlier batches"
             return
         self._steps = dict(zip(state["hashes"], state["steps"], strict=True))
-        self._divisor = state["divisor"]
+        self._spacing = state["spacing"]
         self._first_step = state["first_step"]
-        self._cycles = state["cycles"]
+        self._repeats = [(step, earlier) for step, earlier in state["repeats"]]
         self._is_resumed = True
-        self._resumed_at = None
-        self._new_since_resume = 0
-        self._repeats = []
-        self.examined = "the run repeats its batches in any case" if self._cycles else "too few batches followed it"
+        self.examined = "the run repeats its batches in any case" if self._repeats else "too few new batches followed"

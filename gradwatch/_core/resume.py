@@ -130,10 +130,13 @@ class ModelComparison:
         self._compare()
         self._has_seen_forward = True
 
-    def conclude(self, note_examined: Callable[[Mapping[str, str]], None]) -> list[Notice]:
+    @property
+    def examined(self) -> str:
+        return RULED_OUT if self._distances["weights"] else "no weight could be compared with a saved one"
+
+    def conclude(self) -> list[Notice]:
         """Before the first update."""
         self._compare()
         if not self._has_seen_forward:  # it has moved the buffers, but not the weights
             self._distances["buffers"] = {}
-        note_examined({"resume": RULED_OUT if self._distances["weights"] else "no weight is named as a saved one"})
         return [notice for kind, found in self._distances.items() for notice in lost(kind, found, _REMEDIES[kind])]

@@ -137,7 +137,7 @@ class GluonWatch(Watch):
 
     def begin_step(self, shapes: Hashable = None, follows_update: bool = False) -> None:
         self._tracer.begin_step(self._step)
-        self._recipe.begin_step()
+        self._recipe.begin_step(self._step)
         if self._monitor.schedule.due(self._step, shapes) and self._current.recorded is None:
             self._note(self._sightings.take(), is_checked=False)  # it ran too early to be recorded
             self._current.recorded = RecordedStep(self._watched, follows_update, self._after_checked_pass)

@@ -43,6 +43,7 @@ class Recipe:
         self._monitor = monitor
         self._blocks = private.block_names(net)
         self._history = BatchHistory(partial(lengths_of, mx.gluon.data.DataLoader))
+        self._step = 0
         self._samples: list[Array] = []
         self._unread: tuple[int, list[Array]] | None = None
         self._unsaid: list[Notice] = []
@@ -94,9 +95,10 @@ class Recipe:
         self._model = ModelComparison(state["fingerprints"], self._of_model)
         self._saved = state
 
-    def begin_step(self) -> None:
+    def begin_step(self, step: int) -> None:
         """It listens until a call in train mode, which is usually the first."""
         self.close()
+        self._step = step
         if self._was_training:
             return
         self._thread = threading.get_ident()
@@ -109,7 +111,8 @@ class Recipe:
             return
         with self._monitor.guard("looking at a forward pass"):
             if self._was_training is None:
-                self._samples = list(map(_sample_of, _arrays_in(inputs)[:HASHED_TENSORS]))
+                if self._history.wants(self._step):
+                    self._samples = list(map(_sample_of, _arrays_in(inputs)[:HASHED_TENSORS]))
                 if self._model:
                     self._model.before_forward()
             self._was_training = bool(mx.autograd.is_training())
@@ -130,7 +133,8 @@ class Recipe:
             saved = self._saved
             model = self._model
             self._saved = self._model = None
-            notices += model.conclude(self._monitor.note_examined)
+            notices += model.conclude()
+            self._monitor.note_examined({"resume": model.examined})
             notices += self._judge_optimizer(saved, optimizer)
         self._was_training = None
         return notices

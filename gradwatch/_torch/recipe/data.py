@@ -68,7 +68,10 @@ class Data(RecipeFollower):
 
     def begin_step(self, step: int) -> None:
         self._step = step
-        self._first_call.start()
+        if self._history.wants(step) or (self._exchange and len(self._batches) < SHARED_STEPS):
+            self._first_call.start()
+        else:
+            self._first_call.stop()
 
     def _take(self, arguments: Any) -> bool:
         tensors = data_in(arguments)[:HASHED_TENSORS]

@@ -99,9 +99,10 @@ def _in_train_mode(owner: _Owner) -> list[str]:
 def _is_updated(owner: _Owner, update: "Update") -> bool:
     """Not a part that has been frozen, nor the other player of a GAN."""
     module = owner.module()
-    own = [] if module is None else [each for each in module.parameters() if each.requires_grad]
-    ids = {id(each) for each in own if each.grad is not None}
-    return bool(ids) and not ids.isdisjoint(map(id, update.listed))
+    own = set() if module is None else {id(each) for each in module.parameters() if each.requires_grad}
+    parts = update.run.model.parts
+    stepped = (each for each in update.listed if each.grad is not None) if own else ()
+    return any(id(parts[id(each)].weight if id(each) in parts else each) in own for each in stepped)
 
 
 def _owner_of(name: str, modules: dict[str, nn.Module]) -> str:

@@ -11,6 +11,7 @@ from gradwatch._core import resume
 from gradwatch._core.monitor import Monitor
 from gradwatch._core.records import Notice
 from gradwatch._core.resume import Fingerprints
+from gradwatch._core.stages import RULED_OUT
 from gradwatch._torch.model import Model, parameters_of
 from gradwatch._torch.recipe.fingerprints import fingerprints_of
 from gradwatch._torch.recipe.follower import FirstCall, RecipeFollower
@@ -71,7 +72,9 @@ class Resume(RecipeFollower):
             self._comparison = None
             self._first_call.stop()
             if abs(update.step - self._saved_step) <= 1:
-                yield from comparison.conclude(self.monitor.note_examined)
+                yield from comparison.conclude()
+                gap = RULED_OUT if self._saved_states else "the weights came back, but no optimizer's state was seen"
+                self.monitor.note_examined({"resume": comparison.examined or gap})
             else:
                 self._saved_states = {}
                 self.monitor.note_examined({"resume": "gradwatch's state is from another step than the trainer's"})

@@ -90,6 +90,7 @@ class Schedules(RecipeFollower):
     def suspect(self, update: "Update") -> Iterator[Notice]:
         optimizer = update.optimizer
         if not isinstance(optimizer, Optimizer):
+            self.monitor.note_examined({"schedule": "the optimizer is an engine's or a framework's own"})
             return
         if self._saved_step is not None and abs(update.step - self._saved_step) > 1:
             self._saved = {}  # the trainer saved its own state later
