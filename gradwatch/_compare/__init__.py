@@ -90,7 +90,7 @@ def _notes_on_places(places: list[Place], first: Place | None) -> Iterator[str]:
                 yield f"The stage {stage} was not compared, since the traces have nothing of it in common."
         coarsest = max((each.explained for each in places if each.stage == "gradient"), default=0.0)
         if coarsest > COARSEST:
-            yield f"Rounding may hide a difference of {share(coarsest)} in a gradient. Run both in float32 to see more."
+            yield f"In a gradient, rounding may hide {share(coarsest)}. Run both in float32 to see more."
     if any(each.kind == "nonfinite" and not each.distance for each in places):
         yield "Where both runs have a NaN or an Inf, nothing was compared."
 

@@ -16,7 +16,8 @@ from gradwatch._numerics.sketch import Sketch
 from gradwatch._numerics.tolerances import BFLOAT16_UNIT, FLOAT32_UNIT, FLOOR, LONG_SUM_ERROR, MARGIN
 
 STAGES = ("weights", "data", "forward", "loss", "gradient", "update")
-COARSEST_GRADIENT = 0.9  # so that a gradient that is lost or reversed always shows
+COARSEST_GRADIENT = 0.9  # allowed before any is measured, so that a reversed one shows; and for one that is lost
+NORM_GAIN = 4  # a norm takes out the mean, and leaves its rounding
 FEW_BUCKETS = 16
 HEALED = 30  # times closer, for an enclosing module to show that a difference inside it came to nothing
 # In the others, such as Lion and Muon, a rounding can turn the step of an element whose gradient is large.
@@ -153,7 +154,9 @@ class Judge:
             if theirs is None or (distance := _distance(ours, theirs)) is None:
                 continue
             name = parent_of(ours.module) if ours.is_input else ours.module
-            place = self._place("forward", name, distance, self._explained_in_forward(_gain(ours, theirs)))
+            is_norm = "Norm" in str(self._traces[0].modules.get(ours.module, {}).get("class")) and not ours.is_input
+            inherited = max(self._level * (NORM_GAIN if is_norm else 1), self._drift * _gain(ours, theirs))
+            place = self._place("forward", name, distance, MARGIN * (inherited + self._floor))
             kind = self._draws(states, (ours.random_state, theirs.random_state), ours.split == theirs.split)
             states = ours.random_state, theirs.random_state
             if not place.jumps:
@@ -162,9 +165,6 @@ class Judge:
             place = replace(place, is_input=ours.is_input, kind=kind)
             yield _sized(place, ours.whole, theirs.whole)
         self._states = states
-
-    def _explained_in_forward(self, gain: float = 1.0) -> float:
-        return MARGIN * (max(self._level, gain * self._drift) + self._floor)
 
     def _draws(self, before: tuple[int, int], after: tuple[int, int], has_same_split: bool) -> str:
         """What the runs did with their random generators since the last place that both have."""
@@ -178,7 +178,8 @@ class Judge:
     def _loss(self) -> Iterator[Place]:
         a, b = self._a, self._b
         if a.loss and b.loss:
-            place = self._place("loss", None, a.loss.distance(b.loss), self._explained_in_forward())
+            explained = MARGIN * (max(self._level, self._drift) + self._floor)
+            place = self._place("loss", None, a.loss.distance(b.loss), explained)
             kind = self._draws(self._states, (a.last_random_state, b.last_random_state), a.passes == b.passes)
             place = replace(place, kind=kind, sizes=(a.loss.mean, b.loss.mean))
             yield place if a.loss.is_finite and b.loss.is_finite else replace(place, kind="nonfinite")
@@ -197,11 +198,12 @@ class Judge:
     def _gradients(self, forward: list[Place]) -> list[Place]:
         pairs = self._gradient_pairs()
         least = _least_sizes(pairs, self._floor)
-        inherited = self._inherited_by_gradients(forward)
+        inherited = min(self._inherited_by_gradients(forward), COARSEST_GRADIENT / MARGIN)
         level = 0.0
         places = list(self._common_factor(pairs))
         for name, (ours, theirs) in pairs.items():
-            explained = min(MARGIN * (max(level, inherited) + self._floor), COARSEST_GRADIENT)
+            explained = MARGIN * (max(level, inherited) + self._floor)
+            explained = explained if ours.size and theirs.size else min(explained, COARSEST_GRADIENT)
             place = self._at_parameter("gradient", name, ours.distance(theirs, least[name]), explained)
             if not place.jumps:
                 level = max(level, place.distance)
@@ -223,7 +225,7 @@ class Judge:
         loss = abs(self._a.loss.mean) if self._a.loss else 1.0
         through_loss = level * output / math.sqrt(loss) if 0 < loss < 1 else level * output
         # A rounding that flips a ReLU or a maximum changes that unit's gradient whole, hence the root.
-        flips = math.sqrt(level) if self._a.has_kinks or self._b.has_kinks else 0.0
+        flips = math.sqrt(2 * level) if self._a.has_kinks or self._b.has_kinks else 0.0
         return max(FLOOR / MARGIN, level, self._drift, through_loss, flips)
 
     def _common_factor(self, pairs: dict[str, tuple[Sketch, Sketch]]) -> Iterator[Place]:
@@ -288,7 +290,9 @@ def _least_sizes(pairs: dict[str, tuple[Sketch, Sketch]], floor: float) -> dict[
     for name, size in sizes.items():
         of_modules[parent_of(name)] = max(of_modules[parent_of(name)], size)
     share = math.sqrt(min(floor / (2 * BFLOAT16_UNIT), 1.0))
-    return {name: share * of_modules[parent_of(name)] for name in pairs}
+    # A short bias is a few sums over the batch, which may all happen to cancel.
+    shares = {name: share * (MARGIN if 0 < len(ours.sums) < 4 else 1) for name, (ours, _) in pairs.items()}
+    return {name: shares[name] * of_modules[parent_of(name)] for name in pairs}
 
 
 def _excuse_forward(forward: list[Place], gradients: list[Place]) -> list[Place]:

@@ -19,14 +19,15 @@ _STYLE = """
 details { margin-top: 8px; }
 summary { font-weight: 600; }
 .places :is(th, td) { padding: 1px 12px 1px 0; border: none; font-size: 13px; vertical-align: middle; }
-.places :is(th, td):nth-child(3) { width: 70px; text-align: right; }
-.places :is(th, td):nth-child(4) { width: 34%; }
+.places :is(th, td):nth-last-child(2) { width: 90px; text-align: right; }
+.places :is(th, td):last-child { width: 34%; }
 .bar { position: relative; height: 14px; }
 .bar i { position: absolute; left: 0; height: 14px; background: #e4e7eb; }
 .bar b { position: absolute; left: 0; top: 3px; height: 8px; background: #2f7fb0; }
 .differs b { background: #c62828; }
 .harmless b { background: #9a6700; }
 #first { background: var(--tint); color: var(--tone); font-weight: 700; }
+.settings :is(th, td):first-child { width: 56%; }
 .stages :is(th, td):not(:last-child) { width: 13%; }
 """
 
@@ -68,15 +69,16 @@ def _stage(places: list[Place], result: RunComparison) -> Markup:
     start = places[0]
     shown = result.first or result.places[0]
     is_open = start.step == shown.step and (start.stage == "forward" or (result.first and start.stage == shown.stage))
-    heading = tag("tr", [tag("th", each) for each in ("in A", "in B", "distance", "")])
-    rows = [_row(each, each is result.first) for each in places]
+    names = ["in A", "in B"] if any(label(each, 0) != label(each, 1) for each in places) else ["in both"]
+    heading = tag("tr", [tag("th", each) for each in (*names, "distance", "")])
+    rows = [_row(each, len(names), each is result.first) for each in places]
     summary = tag("summary", f"Step {start.step}: {start.stage}")
     return tag("details", summary, tag("table", heading, rows, class_="places"), **({"open": ""} if is_open else {}))
 
 
-def _row(place: Place, is_first: bool) -> Markup:
+def _row(place: Place, sides: int, is_first: bool) -> Markup:
     bar = tag("div", tag("i", style=_width(place.explained)), tag("b", style=_width(place.distance)), class_="bar")
-    names = [tag("td", label(place, side), title=place.locations[side] or "") for side in (0, 1)]
+    names = [tag("td", label(place, side), title=place.locations[side] or "") for side in range(sides)]
     kind = "harmless" if place.is_harmless else "differs" if place.differs else "rounding"
     marks = {"id": "first"} if is_first else {}
     return tag("tr", names, tag("td", share(place.distance)), tag("td", bar), class_=kind, **marks)

@@ -15,7 +15,8 @@ MOST_SETTINGS = 20
 _PIN_SEEDS = "Seed the framework, NumPy and Python's random alike in both"
 ADVICE = {
     "weights": "The runs start from other weights. Load one checkpoint in both, or look at this weight's initializer.",
-    "seeds": f"Most weights differ, as with another seed. {_PIN_SEEDS}, or load one checkpoint.",
+    "seeds": f"Most weights differ, as with another seed or another order of draws. {_PIN_SEEDS}, or load one "
+    "checkpoint.",
     "shape": "It has {a:.0f} values in A and {b:.0f} in B.",
     "edited": "It changed otherwise since the last update. Look for a clamp, an average or a load.",
     "by_hand": "Its gradient agrees, and the loop's own update of it does not. Look at the rate and the formula.",
@@ -147,6 +148,8 @@ def label(place: Place, side: int = 0) -> str:
 
 
 def share(distance: float) -> str:
+    if distance > 2:  # no distance is larger
+        return "anything"
     if distance >= 1e-4:
         return f"{distance:.0%}" if distance >= 0.1 else f"{100 * distance:.2g}%"
     return f"{distance:.0e}" if distance else "0"

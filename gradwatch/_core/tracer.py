@@ -8,6 +8,7 @@ import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from types import FrameType
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -86,6 +87,7 @@ class Tracer:
         self._libraries = libraries
         self._deliver = deliver
         self._trace = Trace(time.time())
+        self._weighed: set[str] = set()
         self._traces = 1
         self._step: int | None = None
         self._update = TracedUpdate()
@@ -201,10 +203,14 @@ class Tracer:
     def has_read(self, values: Values | None) -> bool:
         return values is not None and values.identity() in self._readings
 
+    def note_loss_at(self, location: str) -> None:
+        """For a module that returns it. Otherwise the loss's line is that of the backward pass."""
+        self._update.locations["loss"] = location
+
     def note_backward(self, losses: Sequence[Later[float]], random_state: int) -> None:
         update = self._update
         if not update.passes:
-            update.locations["loss"] = self.users_line()
+            update.locations.setdefault("loss", self.users_line())
             update.last_random_state = random_state
         update.passes += 1
         self._losses += losses if self._has_room(False) else ()
@@ -217,15 +223,16 @@ class Tracer:
 
     def note_model(self, weights: Mapping[str, Values], settings: Settings, modules: dict[str, Settings]) -> None:
         """Just before the first update: by then a checkpoint is loaded, and lazy layers have their weights."""
-        trace = self._trace
-        trace.settings = settings
-        trace.modules = modules
-
-        def keep(name: str, shape: list[int], unit: float, is_shard: bool) -> Callable[[Sketch], None]:
-            return lambda sketch: trace.weights.update({name: Weight(shape, unit, is_shard, sketch)})
-
+        self._trace.settings = settings
+        self._trace.modules = modules
         for name, values in weights.items():
-            self._then(keep(name, values.shape, values.unit, values.is_shard), values.sketch())
+            self._note_weight(name, values)
+
+    def _note_weight(self, name: str, values: Values) -> None:
+        weights = self._trace.weights
+        weight = partial(Weight, values.shape, values.unit, values.is_shard)
+        self._weighed.add(name)
+        self._then(lambda sketch: weights.update({name: weight(sketch)}), values.sketch())
 
     def before_update(self, step: int, parameters: Sequence[Stepped], unit: float, has_kinks: bool) -> None:
         if self._has_stepped() and step > self._update.step:  # its passes were not seen
@@ -240,6 +247,8 @@ class Tracer:
         update.has_kinks |= has_kinks
         self._stepping = {}
         for name, settings, weight, gradient in parameters:
+            if weight and name not in self._weighed:  # an engine shows its weights one group at a time
+                self._note_weight(name, weight)
             if weight and gradient:
                 update.unit = max(update.unit, unit, weight.unit)
                 read: list[Later[Any]] = [gradient.sketch(), gradient.sample(), weight.sample()]
@@ -271,6 +280,7 @@ class Tracer:
         self._collect(waits=True)
         trace = self._trace
         self._trace = Trace(time.time())
+        self._weighed = set()
         self._update = TracedUpdate()
         self._losses = []
         if trace.updates:

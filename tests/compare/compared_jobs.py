@@ -42,7 +42,7 @@ class Layer(nn.Module):
 
     def forward(self, x):
         x = x + self.mixer(self.norm(x))
-        return x + self.feed(x.detach() if self.cuts else x)
+        return (x.detach() if self.cuts else x) + self.feed(x)
 
 
 class Net(nn.Module):

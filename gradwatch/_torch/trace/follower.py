@@ -83,7 +83,14 @@ class TraceFollower(Follower):
         with unseen(), self._tracer.guard():
             self._has_left_data = self._has_left_data or next(module.parameters(), None) is not None
             if self._tracer.follows_passes():
-                self._note(name, False, result, self._tracer.definition_of(type(module), "forward"))
+                location = self._tracer.definition_of(type(module), "forward")
+                self._note(name, False, result, location)
+                if (
+                    location
+                    and not self._running
+                    and any(each.grad_fn and not each.dim() for each in tensors_in(result))
+                ):
+                    self._tracer.note_loss_at(location)
         return result
 
     def _before_call(self, module: nn.Module, arguments: Any) -> str | None:
@@ -187,6 +194,6 @@ def _wrapped_by(module: nn.Module) -> nn.Module:
 def _factors(update: "Update") -> tuple[float, float]:
     """For the gradients and for the loss. A fused optimizer, and Keras's, take the loss scale out themselves."""
     factor = 1 / (update.scaler.get_scale() or 1.0) if update.scaler else 1.0
-    is_torchs = isinstance(update.optimizer, torch.optim.Optimizer)
+    is_torchs = hasattr(update.optimizer, "param_groups")
     is_scaled = getattr(update.optimizer, "grad_scale", None) is not None or not is_torchs
     return factor if is_scaled else 1.0, factor

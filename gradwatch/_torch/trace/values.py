@@ -1,10 +1,10 @@
 """Reads a tensor for a trace, where it lives and in little memory. Only small results go to the host."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -56,22 +56,32 @@ def has_values(tensor: Tensor) -> bool:
     return not private.is_lazy_zero(tensor) and (tensor.untyped_storage().nbytes() > 0 or not tensor.numel())
 
 
+class Piece(NamedTuple):
+    """Where the flat shard that an engine keeps lies in the whole parameter."""
+
+    shape: Sequence[int]
+    start: int
+
+
 class TensorValues:
     """Implements `tracer.Values`."""
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, piece: Piece | None = None) -> None:
         self._tensor = tensor
-        self.is_shard = private.local_shard(tensor) is not tensor
-        self.shape = [*tensor.shape, 2] if tensor.is_complex() else list(tensor.shape)
-        self.share = private.local_shard(tensor).numel() / tensor.numel()
+        self._piece = piece
+        local = private.local_shard(tensor)
+        shape = piece.shape if piece else tensor.shape
+        self.is_shard = piece is not None or local is not tensor
+        self.shape = [*shape, 2] if tensor.is_complex() else list(shape)
+        self.share = local.numel() / math.prod(shape)
         self.unit = max(torch.finfo(tensor.dtype).eps / 2, FLOAT32_UNIT)  # it is read in float32
 
     @classmethod
-    def of(cls, tensor: Tensor | None) -> "TensorValues | None":
-        if tensor is None or not has_values(private.local_shard(tensor)) or not (is_inexact(tensor) and tensor.numel()):
+    def of(cls, tensor: Tensor | None, piece: Piece | None = None) -> "TensorValues | None":
+        if tensor is None or not has_values(private.local_shard(tensor)) or not is_inexact(tensor):
             return None
         is_block = all(each.is_replicate() or each.is_shard() for each in getattr(tensor, "placements", ()))
-        return cls(tensor) if is_block else None
+        return cls(tensor, piece) if is_block and math.prod(piece.shape if piece else tensor.shape) else None
 
     def _rows(self) -> tuple[Tensor, int]:
         """The whole tensor's rows that this rank has a part of, and the flat index at which they start."""
@@ -80,6 +90,8 @@ class TensorValues:
         local = private.local_shard(self._tensor).detach()
         local = local.to_dense() if local.is_sparse else local
         local = torch.view_as_real(local.resolve_conj()) if local.is_complex() else local
+        if self._piece:
+            return local, self._piece.start
         if not (self.is_shard and local.dim() and local.numel()):
             return local, 0
         first, *others = private.shard_offsets(self._tensor)
