@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from statistics import median
 
 from gradwatch._compare.alignment import Alignment, align
 from gradwatch._compare.judge import Judge, Place
@@ -16,6 +17,8 @@ from gradwatch._reporting.folders import Location, open_folder
 from gradwatch._reporting.run_report import find_runs
 
 __all__ = ["RunComparison", "compare"]
+
+APART = 0.5  # beyond this, the two runs have taken other steps, and their next gradients differ for that reason
 
 
 def compare(a: Location, b: Location) -> RunComparison:
@@ -58,9 +61,17 @@ def _compare(runs: tuple[str, str], a: Trace, b: Trace) -> RunComparison:
     judge = Judge(a, b, alignment)
     places: list[Place] = []
     first = None
+    notes = []
     for index in range(min(len(a.updates), len(b.updates))):
-        places += judge.places(index)
-        if first := next((each for each in places if each.differs), None):
+        new = judge.places(index)
+        places += new
+        if first := next((each for each in new if each.differs), None):
+            break
+        if (apart := median([each.distance for each in new if each.stage == "update"] or [0.0])) > APART:
+            notes.append(
+                f"Rounding alone sets the updates of step {new[-1].step} {share(apart)} apart, so no later one is "
+                "compared. Weights in 16 bits lose small steps, which can harm training."
+            )
             break
     if first and first.stage == "weights" and not first.kind and _has_other_seed(a, alignment):
         position = places.index(first)
@@ -70,7 +81,7 @@ def _compare(runs: tuple[str, str], a: Trace, b: Trace) -> RunComparison:
     if (first and first.kind == "masks") or not (first or has_gradients):
         verdict = "incomparable"
     settings = different_settings(a, b, alignment, first)
-    notes = [*_notes_on_places(places, first), *_notes_on_traces(a, b, alignment)]
+    notes += [*_notes_on_places(places, first), *_notes_on_traces(a, b, alignment)]
     return RunComparison(runs, verdict, first, settings, alignment.unaligned, notes, places)
 
 

@@ -77,6 +77,7 @@ def run(
     data=None,
     split=lambda batch: [batch],
     wrap=lambda model: model,
+    engine=lambda model: model,
     autocast=None,
     scaler=None,
     before_update=lambda model, optimizer, step: None,
@@ -90,6 +91,7 @@ def run(
     torch.manual_seed(seed)
     model = build()
     edit(model)
+    model = engine(model)
     stepper = optimizer(model.parameters())
     scaler = scaler or torch.GradScaler("cpu", enabled=False)
     log_dir = log_dir or Path(f"run-{next(_numbers)}").absolute()

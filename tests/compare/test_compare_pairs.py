@@ -139,6 +139,13 @@ def test_other_optimizers_magnify_no_rounding_into_a_difference(optimizer):
     assert result.verdict == "same", result
 
 
+def test_steps_that_16_bit_weights_lose_end_the_comparison():
+    slow = partial(torch.optim.AdamW, lr=1e-5)
+    result = gradwatch.compare(run(optimizer=slow), run(in_bfloat16, optimizer=slow))
+    assert result.verdict == "same" and {each.step for each in result.places} == {0}
+    assert "lose small steps" in result.notes[0]
+
+
 def test_another_seed_says_what_to_pin(base):
     result = gradwatch.compare(base, run(seed=1))
     assert result.first.stage == "weights" and "another seed" in str(result) and result.settings[0].name == "seed"

@@ -27,7 +27,7 @@ def against_one(tmp_path_factory):
     return lambda name: gradwatch.compare(one, folder / "0" / name)
 
 
-@pytest.mark.parametrize("name", ["ddp", "fsdp", "tensor parallel"])
+@pytest.mark.parametrize("name", ["ddp", "fsdp", "fsdp1", "fsdp1 with its parameters", "tensor parallel"])
 def test_it_is_the_same_training(against_one, name):
     result = against_one(name)
     assert result.verdict == "same" and not result.remarks, result

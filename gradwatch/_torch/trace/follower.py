@@ -3,7 +3,7 @@
 import os
 import re
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,10 +15,13 @@ from gradwatch._core.monitor import Monitor
 from gradwatch._core.trace import Settings, Trace
 from gradwatch._core.tracer import Stepped, Tracer
 from gradwatch._torch import devices, private
+from gradwatch._torch.engines import table
+from gradwatch._torch.engines.layout import Share
 from gradwatch._torch.followers import Follower
 from gradwatch._torch.model import Model
 from gradwatch._torch.tensors import tensors_in
 from gradwatch._torch.trace import calls, ranks, settings
+from gradwatch._torch.trace.pieces import pieces_of
 from gradwatch._torch.trace.values import TensorValues, has_values, rows_of, total_of, unseen
 
 if TYPE_CHECKING:
@@ -153,18 +156,29 @@ class TraceFollower(Follower):
         with unseen(), self._tracer.guard():
             if self._tracer.wants_weights:
                 self._note_model()
-            known = settings.of_parameters(update.optimizer)
-            parameters = []
-            for name, parameter in self.model.named(update.listed).items():
-                if parameter.grad is not None:
-                    weight, gradient = TensorValues.of(parameter), TensorValues.of(parameter.grad)
-                    parameters.append(Stepped(name, known.get(id(parameter), {}), weight, gradient))
+            parameters = list(self._stepped(update))
             self._factors = _factors(update)
             has_kinks = any(each.hand_written or _KINKS.search(" ".join(each.operations)) for each in update.run.graphs)
             self._tracer.before_update(update.step, parameters, settings.float32_unit(self.model), has_kinks)
 
+    def _stepped(self, update: "Update") -> Iterator[Stepped]:
+        optimizer = update.optimizer.optimizer if isinstance(update.optimizer, Share) else update.optimizer
+        known = settings.of_parameters(optimizer)
+        pieces = pieces_of(self.model, update.listed)
+        for name, held in self.model.named(update.listed).items():
+            part = self.model.parts.get(id(held))
+            piece = pieces.get(id(held))
+            if optimizer is None:  # it stepped inside the backward pass, or not at all, and the gradients are gone
+                yield Stepped(name, {}, None, None)
+            elif held.grad is not None or piece:
+                gradient = held.grad if held.grad is not None else held.detach()[:0]
+                own = known.get(id(part.held if part else held), {})
+                yield Stepped(name, own, TensorValues.of(held, piece), TensorValues.of(gradient, piece))
+
     def _note_model(self) -> None:
-        weights = {name: TensorValues.of(each) for name, each in self.model.parameters().items()}
+        """An engine's weights come with their update."""
+        parameters = self.model.parameters().items()
+        weights = {name: TensorValues.of(each) for name, each in parameters if not table.is_managed(each)}
         self._tracer.note_model(
             {name: each for name, each in weights.items() if each},
             settings.of_job(self.model, self._gathering.size if self._gathering else 1) | self._seen,

@@ -81,7 +81,8 @@ class TensorValues:
         if tensor is None or not has_values(private.local_shard(tensor)) or not is_inexact(tensor):
             return None
         is_block = all(each.is_replicate() or each.is_shard() for each in getattr(tensor, "placements", ()))
-        return cls(tensor, piece) if is_block and math.prod(piece.shape if piece else tensor.shape) else None
+        is_empty = 0 in (piece.shape if piece else tensor.shape)
+        return cls(tensor, piece) if is_block and not is_empty else None
 
     def _rows(self) -> tuple[Tensor, int]:
         """The whole tensor's rows that this rank has a part of, and the flat index at which they start."""
