@@ -29,6 +29,7 @@ from torch import Tensor, nn
 import gradwatch
 
 DEVICE_TESTS = Path(__file__).parents[1] / "tests" / "device"
+ENGINE_TESTS = DEVICE_TESTS.with_name("engines") / "test_engines.py"
 PLANTED_FACTOR = 1.5
 MISCOMPILED_FACTOR = -1.0  # rounding piles up inside a compiled region, so only a larger fault shows there
 MOST_OVERHEAD = 0.01
@@ -257,8 +258,18 @@ def overhead(job: Job, steps: int, is_judged: bool) -> Row:
 
 
 def device_tests(pose: str) -> Row:
-    command = [sys.executable, "-m", "pytest", "-q", "--disable-warnings", "--tb=short", str(DEVICE_TESTS)]
-    run = subprocess.run(command, env={**os.environ, "GRADWATCH_TEST_DEVICE": pose}, capture_output=True, text=True)
+    return tests([str(DEVICE_TESTS)], GRADWATCH_TEST_DEVICE=pose)
+
+
+def two_gpus() -> Row:
+    """The engines that need only torch, with a rank on each."""
+    chosen = "(data_parallel or model_parallel) and not megatron"
+    return tests([str(ENGINE_TESTS), "-k", chosen], GRADWATCH_TEST_RANKS_ON="cuda")
+
+
+def tests(arguments: Sequence[str], **variables: str) -> Row:
+    command = [sys.executable, "-m", "pytest", "-q", "--disable-warnings", "--tb=short", *arguments]
+    run = subprocess.run(command, env={**os.environ, **variables}, capture_output=True, text=True)
     lines = (run.stdout.strip() or run.stderr.strip()).splitlines() or ["no output"]
     if run.returncode:
         print(run.stdout, run.stderr, file=sys.stderr)
@@ -323,6 +334,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         warnings.simplefilter("ignore", gradwatch.GradientWarning)  # the table has them
         rows = [
             survived("device tests", partial(device_tests, pose)),
+            *([survived("two GPUs with NCCL", two_gpus)] if pose == "real" and torch.cuda.device_count() > 1 else []),
             *job_rows(device, options.small, options.backend),
         ]
     print(

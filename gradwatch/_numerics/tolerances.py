@@ -5,6 +5,8 @@ FLOAT32_UNIT = 2.0**-24
 FLOAT16_UNIT = 2.0**-11
 TF32_UNIT = 2.0**-10  # ten bits like float16, but tensor cores may truncate where float16 rounds
 BFLOAT16_UNIT = 2.0**-8
+INT8_UNIT = 2.0**-6  # of a typical number, in a row that is scaled by its largest
+FLOAT8_UNIT = 2.0**-4
 
 FLOOR = 0.01  # a smaller error changes training less than the choice of batch does
 FLOOR_16_BIT = 0.02  # five roundings in bfloat16
@@ -24,6 +26,7 @@ _PRECISIONS = {
     FLOAT16_UNIT: "float16",
     TF32_UNIT: "TF32",
     BFLOAT16_UNIT: "bfloat16",
+    INT8_UNIT: "int8",
 }
 
 

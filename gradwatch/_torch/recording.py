@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 _orders = count()
 MOST_NEAREST = 12
+IN_CONTAINER = "in a container"
+"""The place of a leak that a Function has returned inside a list or a dictionary."""
 OUTSIDE = "a tensor outside the model"
 Edge = tuple["Node", int]
 """One output of a node."""
@@ -99,6 +101,8 @@ class Kernel:
     draws: bool = False
     hidden: dict[str, Edge] = field(default_factory=dict)
     """The trainable parameters that it used, though they are not among its inputs."""
+    strays: list[Edge] = field(default_factory=list)
+    """The activations that its result depends on, though autograd does not know them as its inputs."""
     fingerprints: Fingerprints = field(default_factory=dict)
     closure: list[Tensor] = field(default_factory=list)
     """For a transform: the tensors that its function refers to. They are its last inputs."""
@@ -189,6 +193,8 @@ class Node:
     sample: "Sample | None" = None
     is_distributed: bool = False
     """Its tensors are spread over ranks or on their way, so no values are kept and it cannot run again."""
+    wrappers: dict[int, Callable[[Tensor], Tensor]] = field(default_factory=dict)
+    """For the inputs of a tensor subclass, whose plain values are kept: what gives them their class again."""
     crossing: "Crossing | None" = None
     value: Tensor | None = None
     """For a parameter that is a piece of a flat one, and so no leaf of autograd's."""
@@ -206,6 +212,9 @@ class Node:
 
     def filled(self, inputs: Sequence[Any], arguments: Any = None) -> tuple[tuple[Any, ...], dict[str, Any]]:
         arguments = arguments or self.arguments
+        inputs = list(inputs)
+        for index, wrap in self.wrappers.items():
+            inputs[index] = wrap(inputs[index])
         args, kwargs = map_leaves(lambda each: inputs[each.index] if type(each) is Slot else each, arguments)
         return args, kwargs
 

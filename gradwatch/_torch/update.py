@@ -32,6 +32,7 @@ _FOLLOWING = "following the loop"
 _GAVE_UP = "so much work without a backward pass came before their update that recording it was over the budget."
 _BEGAN_LATE = "their forward pass came before the update ahead of theirs, where the recording starts."
 _OTHER_THREAD = "their backward pass runs on another thread than the optimizer's step, or only the first step did."
+_TOO_LATE = "the optimizers step inside the backward pass, so their updates were over before they could be dropped."
 _NO_BACKWARD = "no backward pass ran before their update: it is compiled with the update, or .grad is set by hand."
 _NOT_REACHED = (
     "no backward pass reached them. Their .grad is left from an earlier step, or copied from other tensors by an "
@@ -227,6 +228,8 @@ class Update:
         run.every_step.forget_micro_batches()
         action = run.monitor.settle(outcomes) if outcomes else Action.CONTINUE
         run.drops |= action is not Action.CONTINUE
+        if run.drops and run.model.updates_in_backward:
+            run.monitor.notice(_TOO_LATE)
         if run.buffers and (self._overflows or run.drops):
             with run.monitor.guard("restoring buffers"):
                 run.buffers.repair()

@@ -2,13 +2,14 @@
 
 import contextlib
 import math
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.distributed.nn.functional as differentiable
 import torch.nn.functional as F
-from jobs import STEPS, Speller, adam, job, loss_of, main, rows, train
+from jobs import DEVICE, STEPS, Speller, adam, job, loss_of, main, rows, train
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, fully_shard
@@ -16,6 +17,8 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
+
+from gradwatch._torch.distributed import ranks
 
 
 def accumulate(watched, model, holding):
@@ -100,7 +103,7 @@ def in_backward(watched, fault):
 def old_fsdp(fault, **options):
     model = Speller(fault)
     policy = ModuleWrapPolicy([type(model.layers[0])])
-    return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"), **options)
+    return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.empty(0).device, **options)
 
 
 @job("kernel", "divided")
@@ -124,11 +127,26 @@ def fsdp2(watched, fault):
         layer.forward = lambda x, forward=layer.forward: checkpoint(forward, x, use_reentrant=False)
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     for module in (*model.layers, model):
-        fully_shard(module, mesh=init_device_mesh("cpu", (2,)), mp_policy=policy)
+        fully_shard(module, mesh=init_device_mesh(DEVICE, (2,)), mp_policy=policy)
         if fault == "all divided" or (fault and module is model.layers[0]):
             module.set_gradient_divide_factor(4.0)
             module.set_force_sum_reduction_for_comms(True)
     return accumulate(watched, model, lambda holds: contextlib.nullcontext(model.set_requires_gradient_sync(not holds)))
+
+
+@job()
+def one_rank_skips(watched, fault):
+    """Rank 1 goes on to its next backward pass, while rank 0 waits for it at the update."""
+    model = DistributedDataParallel(Speller(layers=1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    with mock.patch.object(ranks, "PATIENCE_SECONDS", 1.0), watched(model, optimizer):
+        for step in range(4):
+            words, targets = rows(step, dist.get_rank())
+            optimizer.zero_grad()
+            loss_of(model(words), targets).backward()
+            if (step, dist.get_rank()) != (1, 1):
+                optimizer.step()
+    return list(model.parameters())
 
 
 def contrast(watched, gather, is_global=False, times=1):

@@ -44,6 +44,13 @@ def ddp_and_tensors_by_hand(watched, fault):
     return train(watched, model, part=data.get_local_rank(), steps=2)
 
 
+@job()
+def two_models(watched, fault):
+    """Each pair of ranks averages only its own gradients."""
+    data, _ = meshes()
+    return train(watched, DistributedDataParallel(Speller(), process_group=data.get_group()), steps=2)
+
+
 @job("divided")
 def fsdp_and_pipeline(watched, fault):
     data, stages = meshes()

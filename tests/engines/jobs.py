@@ -6,6 +6,7 @@ usage: torchrun --nproc-per-node N FILE DIRECTORY [JOB[:FAULT] ...]
 
 import contextlib
 import json
+import os
 import sys
 import time
 from functools import partial
@@ -19,6 +20,7 @@ from torch import nn
 import gradwatch
 
 WORDS, WIDTH, STEPS = 24, 12, 3
+DEVICE = os.environ.get("GRADWATCH_TEST_RANKS_ON", "cpu")  # "cuda" gives each rank a GPU, with NCCL
 JOBS = {}
 
 
@@ -69,7 +71,8 @@ class Speller(nn.Module):
 
 
 def rows(*seed):
-    words = torch.randint(WORDS, (4, 6), generator=torch.Generator().manual_seed(hash(seed) % 2**31))
+    generator = torch.Generator().manual_seed(hash(seed) % 2**31)
+    words = torch.randint(WORDS, (4, 6), generator=generator, device="cpu").to(DEVICE)
     return words, (5 * words + 2) % WORDS
 
 
@@ -141,7 +144,12 @@ def _run(name, directory):
 
 def main():
     directory = Path(sys.argv[1])
-    dist.init_process_group("gloo")
+    if DEVICE == "cuda":
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True, warn_only=True)  # so that two runs can be compared bit by bit
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        torch.set_default_device(DEVICE)
+    dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
     chosen = [name for name in JOBS if name in sys.argv[2:] or f"{name.partition(':')[0]}*" in sys.argv[2:]]
     results = {}
     for name in chosen or JOBS:

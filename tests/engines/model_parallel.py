@@ -1,12 +1,13 @@
 """Two ranks that share each batch: tensor parallelism by DTensor, by hand and by megatron-core, and pipelines."""
 
 import contextlib
+from importlib.util import find_spec
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from jobs import STEPS, WIDTH, WORDS, Layer, Speller, adam, job, loss_of, main, rows, train
+from jobs import DEVICE, STEPS, WIDTH, WORDS, Layer, Speller, adam, job, loss_of, main, rows, train
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
@@ -38,7 +39,7 @@ class Gain(nn.Module):
 
 @job("kernel", "summed")
 def dtensor(watched, fault):
-    mesh = init_device_mesh("cpu", (2,))
+    mesh = init_device_mesh(DEVICE, (2,))
     model = parallelize_module(Speller(fault), mesh, PLAIN)
     model.layers[1] = Gain(model.layers[1], mesh, Partial() if fault == "summed" else Replicate())
     return train(watched, model, part=0)
@@ -46,7 +47,7 @@ def dtensor(watched, fault):
 
 @job("not summed")
 def sequence(watched, fault):
-    mesh = init_device_mesh("cpu", (2,))
+    mesh = init_device_mesh(DEVICE, (2,))
     plan = {
         "words": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
         "layers.*.norm": SequenceParallel(),
@@ -187,7 +188,6 @@ class MegatronSpeller(nn.Module):
         return self.cross_entropy(self.out(x)[0], targets).mean()
 
 
-@job("not summed")
 def megatron(watched, fault):
     with mock.patch.object(torch.cuda, "current_device", lambda: "cpu"):
         model = MegatronSpeller(is_sequence_parallel=False)
@@ -196,7 +196,6 @@ def megatron(watched, fault):
         return train(watched, model, part=0, loss=model)
 
 
-@job("norm averaged", "norm not summed")
 def megatron_sequence(watched, fault):
     def sum_norm():
         for each in () if fault == "norm not summed" else model.norm.parameters():
@@ -206,6 +205,11 @@ def megatron_sequence(watched, fault):
     with mock.patch.object(torch.cuda, "current_device", lambda: "cpu"):
         model = MegatronSpeller(is_sequence_parallel=True)
         return train(watched, model, part=0, loss=model, after_backward=sum_norm)
+
+
+if DEVICE == "cpu" and find_spec("megatron"):
+    job("not summed")(megatron)
+    job("norm averaged", "norm not summed")(megatron_sequence)
 
 
 class Stage(nn.Module):
@@ -228,7 +232,7 @@ def pipeline(watched, fault):
     rank = dist.get_rank()
     is_tied = fault != "clipped apart"
     model = Stage(rank, is_tied)
-    schedule = Schedule1F1B(PipelineStage(model, rank, 2, "cpu"), 2, loss_fn=loss_of)
+    schedule = Schedule1F1B(PipelineStage(model, rank, 2, torch.empty(0).device), 2, loss_fn=loss_of)
     optimizer = adam(model.parameters())
     with watched(model, optimizer):
         for step in range(STEPS):

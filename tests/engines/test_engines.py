@@ -71,19 +71,18 @@ SUSPICIONS = {
 }
 GAPS = {
     ("data_parallel", "clipped_by_value"): "the script changes their .grad",
+    ("data_parallel", "one_rank_skips"): "a rank did not answer",
     ("model_parallel", "one_rank_fails:out of memory"): "do not fit in the free memory",
     ("model_parallel", "one_rank_fails:absent"): "repeating its collective failed",
 }
 
 
+ENVIRONMENT = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
 def launch(file, ranks, *arguments):
-    environment = {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(HERE), os.environ.get("PYTHONPATH")])),
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    }
     command = [*TORCHRUN, "--nproc-per-node", str(ranks), HERE / f"{file}.py", *arguments]
-    return subprocess.run(command, env=environment, timeout=900, capture_output=True, text=True)
+    return subprocess.run(command, env=ENVIRONMENT, timeout=900, capture_output=True, text=True)
 
 
 @pytest.fixture(scope="session")
@@ -136,3 +135,22 @@ def test_what_could_not_be_checked_is_said(found, file, name):
     result = found(file, name)
     assert not result["alerts"] and {each["code"] for each in result["notices"]} == {"unchecked"}
     assert any(GAPS[file, name] in each["text"] for each in result["notices"])
+
+
+@pytest.mark.parametrize("dead", [0, 1])
+def test_a_rank_that_dies_inside_a_check_ends_the_other_as_it_would_anyway(tmp_path, dead):
+    """Without a launcher, which would stop the survivor itself."""
+    command = [sys.executable, HERE / "dying.py", tmp_path, str(dead)]
+    children = [subprocess.Popen([*command, str(rank)], env=ENVIRONMENT, stderr=subprocess.PIPE) for rank in (0, 1)]
+    try:
+        errors = [child.communicate(timeout=240)[1].decode() for child in children]
+    finally:
+        for child in children:
+            child.kill()
+    assert (children[dead].returncode, children[1 - dead].returncode) == (9, 1)
+    assert "in total\n" in errors[1 - dead]  # the job's own all-reduce has raised
+
+
+def test_groups_that_train_apart_are_not_added_up(found):
+    result = found("four_ranks", "two_models")
+    assert not result["alerts"] and not result["notices"] and "shared by all ranks" in result["examined"]["applied"]

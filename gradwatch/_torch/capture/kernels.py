@@ -8,14 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from gradwatch._numerics.tolerances import FLOAT8_UNIT, INT8_UNIT
 from gradwatch._torch import devices, private
 from gradwatch._torch.capture.edges import autograd_edges
 from gradwatch._torch.capture.intercept import device_modes
-from gradwatch._torch.capture.leaks import makes_constant
+from gradwatch._torch.capture.leaks import is_detached, makes_constant
 from gradwatch._torch.capture.nodes import Nodes
 from gradwatch._torch.distributed.tangents import UNSEEN_WORK
 from gradwatch._torch.operators import Operator
-from gradwatch._torch.recording import Body, Fingerprints, Kernel, Kind, Leak, Node
+from gradwatch._torch.recording import IN_CONTAINER, Body, Edge, Fingerprints, Kernel, Kind, Leak, Node
 from gradwatch._torch.tensors import distinct, fingerprint, is_inexact, is_ordinary, tensors_in
 
 TRANSFORM = "torch.func"
@@ -31,13 +32,16 @@ class KernelCall:
         self.kernel.takes_code = any(map(callable, arguments[0]))
         self._has_untracked_alias = False
         self._made_inside = WeakIdKeyDictionary()
+        self._direct = set(map(id, arguments[0]))
+        self._origins = WeakIdKeyDictionary()
+        """For what it makes, the strays that went into it. None stands for a proper input."""
         tensors = distinct(tensors_in(arguments))
         # A quantised weight's class and attributes are part of its value, so the kernel gets the very object again.
         inputs = [each for each in tensors if each.requires_grad or (type(each) is Tensor and not vars(each))]
         nodes.snapshots.before_write(each for each in inputs if not isinstance(each, nn.Parameter))
         self._started = nodes.start(node, function, arguments, inputs)
         if custom:  # autograd follows only the tensors that a Function is given directly
-            direct = set(map(id, arguments[0]))
+            direct = self._direct
             node.sources = [s if id(each) in direct else None for each, s in zip(inputs, node.sources, strict=True)]
             self.kernel.originals = {
                 index: _reference_to(each)
@@ -84,14 +88,39 @@ class KernelCall:
         return tracked and not (operator.exposes_memory or operator.communicates or operator.hand_written)
 
     def saw(self, operator: Operator, tensors: list[Tensor], result: Any) -> None:
+        if operator.cast and any(each.is_floating_point() and each.element_size() == 1 for each in tensors_in(result)):
+            self.node.unit = max(self.node.unit, FLOAT8_UNIT)
+        if "mm" in operator.name and any(each.dtype == torch.int8 for each in tensors):
+            self.node.unit = max(self.node.unit, INT8_UNIT)
         if self.kernel.custom is None:
             for output in tensors_in(result):
                 if not any(output is each for each in tensors):
                     self._made_inside[output] = None
         else:
             add_fingerprints(self.kernel.fingerprints, self._nodes, operator, tensors, result)
+            if not (self.kernel.takes_code or torch.is_grad_enabled() or makes_constant(operator)):
+                origins = {edge for each in tensors for edge in self._origins_of(each)}
+                self._origins.update([(each, origins) for each in tensors_in(result) if _is_new(each, origins)])
             if self.kernel.takes_code and not makes_constant(operator):
                 self._nodes.leaks.mark(result, [Leak(self.node, (operator.name, self._nodes.site()))])
+
+    def _origins_of(self, tensor: Tensor) -> set[Edge | None]:
+        if tensor in self._origins:
+            return self._origins[tensor]  # type: ignore[no-any-return]
+        if id(tensor) in self._direct or is_detached(tensor):
+            return {None} if tensor.requires_grad else set()
+        marks = self._nodes.autograd.at(tensor.grad_fn, tensor.output_nr) if tensor.grad_fn else []
+        return set(marks[-1:])
+
+    def _note_lost_branches(self, result: Any) -> None:
+        """Autograd follows neither what a Function is given, nor what it returns, inside a container."""
+        returned = result if isinstance(result, tuple) else [result]
+        for each in returned:
+            if isinstance(each, Tensor):
+                self.kernel.strays += filter(None, self._origins.get(each, ()))
+            else:
+                computed = [tensor for tensor in tensors_in(each) if None in self._origins.get(tensor, ())]
+                self._nodes.leaks.mark(computed, [Leak(self.node, IN_CONTAINER)])
 
     def abandon(self) -> None:
         self._nodes.leave_body()
@@ -105,6 +134,7 @@ class KernelCall:
             node.unit = max([node.unit, *(each.unit for each in nodes.body)])
         kernel.plain = node.body is not None
         nodes.leave_body()
+        self._note_lost_branches(result)
         kernel.dirty = any(output is each for output in outputs for each in self._started.inputs)
         node.random_states = {
             device: state
@@ -127,6 +157,10 @@ class KernelCall:
                 node.sample.add_input(tensor)
             if node.inputs is not None:
                 node.inputs.append(nodes.snapshots.take(tensor))
+
+
+def _is_new(tensor: Tensor, origins: set[Edge | None]) -> bool:
+    return bool(origins) and is_inexact(tensor) and not isinstance(tensor, nn.Parameter)
 
 
 def _reference_to(tensor: Tensor) -> Callable[[], Tensor | None]:

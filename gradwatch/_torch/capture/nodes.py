@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradwatch._numerics.tolerances import INT8_UNIT
 from gradwatch._torch import devices, operators, private
+from gradwatch._torch.capture import wrappers
 from gradwatch._torch.capture.edges import AutogradEdges, BodyEdges, Edges
 from gradwatch._torch.capture.edits import Edits
 from gradwatch._torch.capture.leaks import Leaks
@@ -91,6 +93,11 @@ class Nodes:
         if node.is_distributed:
             return Started(node, inputs, target)
         node.arguments = map_tensors(lambda tensor: slots.get(id(tensor), tensor), arguments)
+        for index, tensor in enumerate(inputs if node.kernel else ()):
+            if (contents := wrappers.contents_of(tensor)) is not None:
+                node.wrappers[index] = wrappers.wrapping_like(tensor)
+                node.unit = max(node.unit, INT8_UNIT)  # it may quantise out of sight
+                inputs = [*inputs[:index], contents, *inputs[index + 1 :]]
         self.sample(node, inputs)
         if node.view and node.sample and not node.sample.is_whole and self._sampler and written is not None:
             node.sample = self._sampler.take(node, [written, *inputs[1:]])

@@ -17,7 +17,7 @@ from gradwatch._core.errors import contain, is_out_of_memory
 from gradwatch._core.records import Notice
 from gradwatch._torch import devices, operators, private
 from gradwatch._torch.aten.judge import Judge
-from gradwatch._torch.capture import derivatives
+from gradwatch._torch.capture import derivatives, wrappers
 from gradwatch._torch.capture.autocast_cache import CastCache
 from gradwatch._torch.capture.backward import LivePass
 from gradwatch._torch.capture.dispatch import KernelObserver, observe_with
@@ -166,6 +166,9 @@ class Recorder(Listener):
             return function(*args, **kwargs)
         if operator.hand_written and self._kernel is None:
             return self._record_kernel(partial(function, *args, **kwargs), operator.name, function, (args, kwargs))
+        if operator.family == "matmul" and self._kernel is None and (wrapper := self._guard(_wrapper_among, args)):
+            name = f"{wrapper}::{operator.name}"
+            return self._record_kernel(partial(function, *args, **kwargs), name, function, (args, kwargs))
         return self._record(operator, function, args, kwargs, lambda: function(*args, **kwargs))
 
     def _is_irrelevant(self, operator: Operator, kwargs: Any) -> bool:
@@ -341,7 +344,8 @@ class Recorder(Listener):
         self, name: str, function: Any, custom: type | None, arguments: Any, has_grad: bool
     ) -> KernelCall | None:
         tensors = tensors_in(arguments)
-        if private.is_tracing() or not all(map(is_recordable if custom else is_ordinary, tensors)):
+        others = [each for each in tensors if wrappers.contents_of(each) is None]
+        if private.is_tracing() or not all(map(is_recordable if custom else is_ordinary, others)):
             return None
         if not has_grad:
             self.nodes.snapshots.before_write(each for each in tensors if not each.requires_grad)
@@ -467,6 +471,10 @@ class Recorder(Listener):
             return work()
         finally:
             outer.is_paused = was_paused
+
+
+def _wrapper_among(args: Any) -> str | None:
+    return next((type(each).__name__ for each in tensors_in(args) if wrappers.contents_of(each) is not None), None)
 
 
 @contextmanager

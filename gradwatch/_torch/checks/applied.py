@@ -9,6 +9,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -65,6 +66,10 @@ class _Pair:
         """Not if it happens to be flat along all directions, so that any factor would fit."""
         return root_mean_square(self.local) > self.size / 4
 
+    @property
+    def is_scaled(self) -> bool:
+        return bool(self.local.any()) and self.fits(self.ratio)
+
     def fits(self, factor: float) -> bool:
         return root_mean_square(self.applied - factor * self.local) <= self.allowance * abs(factor) * self.size
 
@@ -86,9 +91,14 @@ class _Fit:
     def telling(self) -> list[_Pair]:
         return [pair for pair in self.pairs if pair.is_telling]
 
-    @property
+    @cached_property
     def odd(self) -> list[_Pair]:
         return [pair for pair in self.pairs if not pair.fits(self.factor)]
+
+    @cached_property
+    def distorted(self) -> set[Origin]:
+        """Who has changed some gradient by more than a factor."""
+        return {pair.origin for pair in self.odd if not pair.is_scaled}
 
     @property
     def faults(self) -> int:
@@ -114,13 +124,15 @@ class AppliedCheck:
         known = _known_factor(job)
         records = self._comparable(job, _records(job, known, blamed), result)
         if not communicates and len(job.ranks) > 1:
-            records = {weight: each for weight, each in records.items() if not _is_each_ranks_own(each, known)}
+            records = {weight: each for weight, each in records.items() if _is_shared(each)}
         fits = [_fit(job, records, each, (calls or {}).get(each, []), communicates, known) for each in Counting]
         # Of two readings of one fault, the one that names a call says more.
         fit = min(fits, key=lambda each: (each.faults, bool(each.calls) != bool(each.faults)))
         if fit.pairs:
             result.add(_verdicts(job, fit))
             result.notices += self._divided_again(job, fit, known)
+        else:
+            result.examined[PATH] = "no gradient was shared by all ranks, and left as the backward passes gave it"
         return result, [each for each in fit.calls if not each.behind]
 
     def _comparable(self, job: Job, records: dict[Weight, _Records], result: Result) -> dict[Weight, _Records]:
@@ -199,13 +211,12 @@ def _have_same_weight(records: _Records) -> bool:
     return not root_mean_square(used - held) * min(counts) > SAME_WEIGHT * norm
 
 
-def _is_each_ranks_own(records: _Records, known: float | None) -> bool:
-    """Each rank applies its own gradient. Whether it should is for the comparison of replicas to say."""
-    if records.local.keys() != records.applied.keys() or len(records.local) == 1:
-        return len(records.local) == len(records.applied) == 1
-    pairs = [(np.array(records.applied[rank].term.slopes), each.term) for rank, each in records.local.items()]
-    is_unchanged = all(np.allclose(one / (known or 1), other.slopes, 0, 0.01 * other.size) for one, other in pairs)
-    return is_unchanged and len(counted((each.term for each in records.local.values()), Counting.ONCE)) > 1
+def _is_shared(records: _Records) -> bool:
+    """Not if ranks, or groups of them, each apply their own gradient. The comparison of replicas judges that."""
+    sizes = {each.term: each.numel for each in records.applied.values()}
+    applied = sum(sizes[term] for term in counted(sizes, Counting.ONCE))
+    is_alone = len(records.local) == len(records.applied) == 1
+    return applied <= max(each.numel for each in records.local.values()) and not is_alone
 
 
 def _fit(
@@ -276,7 +287,8 @@ def _verdicts(job: Job, fit: _Fit) -> Result:
 
 def _cause(job: Job, fit: _Fit, pair: _Pair, factor: float) -> Cause | None:
     """None for an edit by the script that may be clipping or noise."""
-    is_scaled = bool(pair.local.any()) and pair.fits(pair.ratio)
+    # Where all weights are equal, so are the directions, and any error looks like a factor.
+    is_scaled = pair.is_scaled and pair.origin not in fit.distorted
     for call in fit.calls if is_scaled else ():
         if pair.name in call.behind and not any(each.fits(factor) for each in fit.telling if each.name in call.behind):
             return call.cause

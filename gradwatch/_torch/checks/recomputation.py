@@ -1,10 +1,11 @@
 """Checkpoints of any make: does the recomputation reproduce the forward pass, and does the gradient get in at all?"""
 
 import math
+from collections.abc import Iterable, Iterator
 
 from gradwatch._core.causes import shorten
 from gradwatch._core.checks import Finding, Request, Result, unmeasured
-from gradwatch._core.records import Notice
+from gradwatch._core.records import Notice, list_names
 from gradwatch._numerics.gap import Gap
 from gradwatch._numerics.tolerances import FLOOR
 from gradwatch._numerics.verdict import Fault
@@ -13,7 +14,7 @@ from gradwatch._torch.localize import bundle
 from gradwatch._torch.localize.causes import cause_at, definition_lines
 from gradwatch._torch.localize.reach import in_model_order, place_of
 from gradwatch._torch.localize.recomputation import Mismatch, first_mismatch, is_checkpoint
-from gradwatch._torch.recording import OUTSIDE, Kind, Node, Recording, ancestors
+from gradwatch._torch.recording import IN_CONTAINER, MOST_NEAREST, OUTSIDE, Edge, Kind, Leak, Node, Recording, ancestors
 
 PATH = "finite_difference"
 _INSIDE_CHECKPOINT = (
@@ -61,10 +62,10 @@ def _other_precision(node: Node, mismatch: Mismatch, names: list[str]) -> Notice
 
 
 class LeakCheck:
-    """A tensor left a checkpoint or a compiled region without its graph, and the loss depends on it."""
+    """A tensor left a checkpoint, a Function or a compiled region without its graph, and the loss depends on it."""
 
     def run(self, recording: Recording, request: Request) -> Result:
-        result = Result()
+        result = Result(notices=list(_lost_branches(recording, request)))
         regions = dict.fromkeys(leak.origin for node in recording.nodes for leak in node.leaks if leak.origin.region)
         for node in (*regions, *(each for each in recording.nodes if each.kernel)):
             for leak, borrower in node.borrowers.items():
@@ -80,6 +81,28 @@ class LeakCheck:
                 cause = cause_at(node, [f"{place_of(borrower)} uses a tensor from it that carries no gradient", remedy])
                 result.findings.append(Finding(in_model_order(recording, faults), cause))
         return result
+
+
+def _lost_branches(recording: Recording, request: Request) -> Iterator[Notice]:
+    """Those that autograd cannot see through a Function, and that nobody has detached."""
+    for node in recording.reached(request.names):
+        if node.kernel is None or recording.live[node].nested is not None:  # that pass may have served it
+            continue
+        if node.kernel.strays:
+            how = "computes with a tensor from a list, a dictionary or a closure. Pass it as an argument of its own"
+            yield from _lost_branch(node, node.kernel.strays, how)
+        if borrower := node.borrowers.get(Leak(node, IN_CONTAINER)):
+            how = f"returns a tensor inside a container, which {place_of(borrower)} uses. Return it by itself"
+            yield from _lost_branch(node, filter(None, node.sources), how)
+
+
+def _lost_branch(node: Node, edges: Iterable[Edge], how: str) -> list[Notice]:
+    names = [each.name for each in reversed(ancestors(edges)) if each.kind is Kind.LEAF and each.name][:MOST_NEAREST]
+    text = (
+        f"{list_names(names)} get no gradient through one branch of the model: {place_of(node)} {how}, or detach it "
+        "if that is meant."
+    )
+    return [Notice(text, "no_gradient", names, key=f"lost branch {place_of(node)}")] if names else []
 
 
 def _weights_behind(recording: Recording, checkpoint: Node, maker: Node) -> list[str]:

@@ -5,7 +5,7 @@ ranks. The tangent f'(x) v is carried beside the live forward pass.
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,17 +13,19 @@ import torch
 from torch import Tensor
 
 from gradwatch._core.causes import Cause
+from gradwatch._core.errors import NotCheckable
 from gradwatch._numerics.terms import Term
 from gradwatch._numerics.tolerances import MASKED
-from gradwatch._torch import private
+from gradwatch._torch import devices, private
 from gradwatch._torch.distributed import terms
 from gradwatch._torch.distributed.repeats import Repeats
-from gradwatch._torch.distributed.tangents import UNSEEN_WORK, Tangents
+from gradwatch._torch.distributed.tangents import NO_MEMORY, UNSEEN_WORK, Tangents
 from gradwatch._torch.engines.table import bypasses_autograd
 from gradwatch._torch.recording import Node
-from gradwatch._torch.tensors import on_host
+from gradwatch._torch.tensors import is_ordinary, on_host, size_of
 
 CALLS = 2  # of each line in one check, so that the tangents of only a few layers are kept until the backward pass
+ROOM = 32  # times an input: its tangent and the temporaries must leave most of the free memory to the step
 _MISALIGNED = "its gradients are laid out over the ranks in another way than its values."
 _FUSED = "it adds its weight's gradient to main_grad itself, where gradwatch cannot tell it apart."
 _JOINTLY_RIGHT = ("log_softmax", "nll_loss")  # loss_parallel computes the backward of both in one
@@ -92,19 +94,35 @@ class Crossing:
 
     key: Hashable
     tangents: Tangents
-    inputs: dict[int, _Side]
     weights: list[Tensor]
+    inputs: dict[int, _Side] = field(default_factory=dict)
     outputs: dict[int, _Side | None] = field(default_factory=dict)
     output_unit: float = 0.0
 
+    def seed(self, inputs: Mapping[int, Tensor], turn: int) -> None:
+        for index, tensor in inputs.items():
+            local = private.unwrapped(tensor)
+            if not local.is_floating_point() or local.layout != torch.strided or not is_ordinary(local):
+                raise NotCheckable("its inputs are complex, sparse or of a subclass.")
+            if local.numel() > terms.CHUNK and ROOM * size_of(local) > devices.free_bytes(local.device):
+                raise NotCheckable(NO_MEMORY)
+            side = _Side(terms.signs_of(local.detach(), turn), _scale(local), terms.placements_of(tensor))
+            self.tangents.seed(local, torch.empty_like(local).copy_(side.direction).mul_(side.scale))
+            self.inputs[index] = side
+
     def finish(self, outputs: Sequence[Tensor]) -> None:
+        self.tangents.attempt(self._read, outputs)
+        self.tangents.release()
+        if self.tangents.refusal:
+            self.inputs.clear()
+
+    def _read(self, outputs: Sequence[Tensor]) -> None:
         for index, output in enumerate(outputs):
             if output.is_floating_point() and not self.tangents.refusal:
                 local = private.unwrapped(output, waits=False)
                 tangent = self.tangents.of(local) if local.numel() else local.detach()
                 self.outputs[index] = None if tangent is None else _Side(tangent, 1.0, terms.placements_of(output))
                 self.output_unit = max(self.output_unit, torch.finfo(output.dtype).eps / 2)
-        self.tangents.release()
 
     def enter(self, index: int, gradient: Tensor) -> None:
         if (side := self.outputs.get(index)) is None:
@@ -169,17 +187,10 @@ class Crossings:
             return None
         key = node.operator.name, node.site.location, position
         tangents = Tangents(guard, self.repeats, (node.operator.name, position))
-        sides = {}
-        for index, tensor in enumerate(inputs):
-            if node.sources[index] and tensor.is_floating_point() and tensor.layout == torch.strided:
-                local = private.unwrapped(tensor)
-                sides[index] = _Side(
-                    terms.signs_of(local.detach(), self._turn), _scale(local), terms.placements_of(tensor)
-                )
-                tangents.seed(local, torch.empty_like(local).copy_(sides[index].direction).mul_(sides[index].scale))
-        if not sides or any(each.is_complex() for each in inputs):
-            tangents.give_up("its inputs are complex or sparse.")
-        return Crossing(key, tangents, sides, [each for each in inputs if isinstance(each, torch.nn.Parameter)])
+        crossing = Crossing(key, tangents, [each for each in inputs if isinstance(each, torch.nn.Parameter)])
+        moved = {index: each for index, each in enumerate(inputs) if node.sources[index]}
+        tangents.attempt(crossing.seed, moved, self._turn)
+        return crossing
 
 
 def _scale(values: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradwatch._numerics.terms import DIRECTIONS, Term
+from gradwatch._numerics.tolerances import BFLOAT16_UNIT
 from gradwatch._torch import private
 from gradwatch._torch.distributed import terms
 from gradwatch._torch.model import Model
@@ -120,7 +121,7 @@ class GradientSums:
             if leaf.name and recording.live[leaf].reached:
                 reached.add(leaf.name)
                 self._add(leaf.name, recording.live[leaf].arrival if recording.accumulates else None)
-        self._unit = max([self._unit, *(node.unit for node in recording.nodes)])
+        self._unit = min(max([self._unit, *(node.unit for node in recording.nodes)]), BFLOAT16_UNIT)
         lookups = (node for node in recording.nodes if "embedding" in node.operator.name)
         self._embeddings |= {parameter_of(edge[0]) or "" for node in lookups for edge in node.sources if edge}
         if recording.enclosing is None and recording.accumulates:

@@ -1,5 +1,6 @@
 """When the ranks meet, and what they agree on: the findings to act on, and the next step to check."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,7 +16,8 @@ from gradwatch._torch.distributed.digests import Digests
 from gradwatch._torch.distributed.exchange import Exchange
 from gradwatch._torch.distributed.repeats import Repeats
 
-PATIENCE_SECONDS = 300.0  # for a rank that is busy with a check; well under the process group's own timeout
+PATIENCE_SECONDS = 60.0  # for a rank that is busy with a check, beyond some times this rank's own step
+LONGEST_PATIENCE_SECONDS = 300.0  # well under the process group's own timeout
 SHORT_PATIENCE_SECONDS = 10.0  # for a rank that has just left the same backward pass
 LAST_EPOCH = -1  # ranks may reach the end from different ones
 MOST_UNSENT = 100
@@ -40,6 +42,7 @@ class Ranks:
         self._exchange: Exchange | None = exchange
         self._check, self._updates = RanksCheck(), 0
         self.crossings = Crossings(Repeats(exchange.store))
+        self._planned_at = time.monotonic()
         self._unsent: list[Outcome] = []
         self._has_met = self._awaits_results = False
         self._meets_unplanned = True
@@ -47,6 +50,7 @@ class Ranks:
 
     def plan(self, step: int, is_planned: bool) -> None:
         """As a step begins. If its check `is_planned`, the other ranks make it too."""
+        self._planned_at = time.monotonic()
         self.crossings.plan(step, is_planned and self._exchange is not None)
 
     def detach(self) -> None:
@@ -64,7 +68,7 @@ class Ranks:
         self._has_met = True
         if not planned and not (saw_nan and self._meets_unplanned):
             return replace(message, outcomes=self._hold(message.outcomes))
-        patience = PATIENCE_SECONDS if planned else SHORT_PATIENCE_SECONDS
+        patience = self._patience(exchange) if planned else SHORT_PATIENCE_SECONDS
         reply = self._meet(exchange, step, self._updates, message, patience)
         if reply is None:
             self._meets_unplanned &= planned
@@ -78,6 +82,11 @@ class Ranks:
             self._monitor.schedule.agreed_step = reply.next_check
         return reply
 
+    def _patience(self, exchange: Exchange) -> float:
+        """A rank that skips this update keeps the others waiting for so long, once. Rank 0 needs time for each."""
+        step = time.monotonic() - self._planned_at
+        return min(PATIENCE_SECONDS + 3 * step + exchange.size / 5, LONGEST_PATIENCE_SECONDS)
+
     def close(self, outcomes: list[Outcome], failed: bool) -> list[Outcome]:
         """After a failure the other ranks may be gone, or stuck in a collective, so nobody waits for them."""
         exchange, reply = self._exchange, None
@@ -89,7 +98,7 @@ class Ranks:
             elif exchange.rank:  # rank 0's script may be waiting for this process to end
                 exchange.tell("last", self._with_unsent(exchange, Message(outcomes)))
             else:
-                reply = self._meet(exchange, self._step(), "last", Message(outcomes), PATIENCE_SECONDS)
+                reply = self._meet(exchange, self._step(), "last", Message(outcomes), LONGEST_PATIENCE_SECONDS)
             exchange.leave(0 if failed else SHORT_PATIENCE_SECONDS)
         return reply.outcomes if reply else outcomes
 

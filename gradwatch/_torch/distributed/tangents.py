@@ -21,7 +21,7 @@ from gradwatch._torch.tensors import distinct, map_tensors, tensors_in
 Assignments = tuple[list[Tensor], list[Tensor | None]]
 """The arguments that a kernel writes, and the tangents of those and then of its results."""
 UNSEEN_WORK = "it calls a kernel through pointers, or compiled code, whose tangent is not known."
-_NO_MEMORY = "its tangents do not fit in the free memory."
+NO_MEMORY = "its tangents do not fit in the free memory."
 _JUMPS = ("round", "floor", "ceil", "trunc", "sign")
 
 
@@ -85,21 +85,25 @@ class Tangents(private.TorchDispatchMode):
             arguments = private.named_arguments(func, args, kwargs)
             if repeats.is_collective(func):
                 result = func(*args, **kwargs)
-                assignments = self._guard(self._attempt, self._repeat, func, arguments)
+                assignments = self._guard(self.attempt, self._repeat, func, arguments)
             else:
-                assignments = None if self.refusal else self._guard(self._attempt, self._derive, func, arguments)
+                assignments = None if self.refusal else self._guard(self.attempt, self._derive, func, arguments)
                 result = func(*args, **kwargs)
             if not self.refusal:
-                self._guard(self._attempt, self._assign, func, assignments, result)
+                self._guard(self.attempt, self._assign, func, assignments, result)
             return result
 
-    def _attempt(self, work: Callable[..., Any], *arguments: Any) -> Any:
+    def attempt(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """Any kernel and tensor may turn up here. One that refuses costs this tangent, and not the recording."""
         try:
-            return work(*arguments)
+            with foreign("carrying its tangent"):
+                return work(*arguments)
+        except NotCheckable as error:
+            self.give_up(str(error))
         except Exception as error:
-            if not (isinstance(error, NotCheckable) or is_out_of_memory(error)):
+            if not is_out_of_memory(error):
                 raise
-            self.give_up(str(error) if isinstance(error, NotCheckable) else _NO_MEMORY)
+            self.give_up(NO_MEMORY)
         return None
 
     def _repeat(self, kernel: Any, arguments: Mapping[str, Any]) -> Assignments | None:
@@ -118,7 +122,7 @@ class Tangents(private.TorchDispatchMode):
         return [], tangents[len(tensors) :]
 
     def _or_zeros(self, tensor: Tensor) -> Tensor:
-        tangent = self._attempt(self.of, tensor)
+        tangent = self.attempt(self.of, tensor)
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu") if tangent is None else tangent
 
     def _derive(self, kernel: Any, arguments: Mapping[str, Any]) -> Assignments | None:
@@ -149,8 +153,7 @@ class Tangents(private.TorchDispatchMode):
             return None
         if "as_strided" in kernel.name() or "dtype" in arguments:
             raise NotCheckable("it reads an input's memory in another layout.")
-        with foreign("a view of a tangent"):
-            views = kernel(self.of(base), **{name: each for name, each in arguments.items() if each is not base})
+        views = kernel(self.of(base), **{name: each for name, each in arguments.items() if each is not base})
         return [], list(tensors_in(views))
 
     def _forward_mode(self, kernel: Any, arguments: dict[str, Any], written: list[Tensor]) -> list[Tensor | None]:
@@ -189,8 +192,7 @@ class Tangents(private.TorchDispatchMode):
             self._by_storage[storage] = tensor.new_zeros(storage.nbytes() // tensor.element_size())
             place = self.of(tensor)
         if place is not None:
-            with foreign("keeping a tangent"):
-                place.copy_(torch.zeros(()) if tangent is None else tangent)
+            place.copy_(torch.zeros(()) if tangent is None else tangent)
 
 
 def _written(kernel: Any, arguments: Mapping[str, Any]) -> list[Tensor]:
