@@ -76,7 +76,7 @@ def _compare(runs: tuple[str, str], a: Trace, b: Trace) -> RunComparison:
     if first and first.stage == "weights" and not first.kind and _has_other_seed(a, alignment):
         position = places.index(first)
         first = places[position] = replace(first, kind="seeds")
-    has_gradients = any(each.stage == "gradient" for each in places)
+    has_gradients = any(each.stage == "gradient" and each.kind != "nonfinite" for each in places)
     verdict = "differs" if first else "same"
     if (first and first.kind == "masks") or not (first or has_gradients):
         verdict = "incomparable"

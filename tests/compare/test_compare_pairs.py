@@ -247,6 +247,11 @@ def test_a_nan_in_one_run(base):
     assert place_of(result) == (0, "gradient", "head.bias") and "NaN" in str(result)
 
 
+def test_a_nan_in_both_runs_is_no_agreement():
+    spoiled = partial(run, loss=lambda model, rows: cross_entropy(model, rows) * torch.nan)
+    assert gradwatch.compare(spoiled(), spoiled()).verdict == "incomparable"
+
+
 def test_the_first_updates_after_a_resume(base):
     folders = [run(), run()]
     run(log_dir=folders[0], state={"step": 500})

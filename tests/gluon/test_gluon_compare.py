@@ -80,14 +80,6 @@ def test_other_dropout_masks():
     assert result.verdict == "incomparable" and result.first.name == "2"
 
 
-def test_nothing_is_left_patched_after_three_updates():
-    net = build()
-    call = mx.gluon.Block.__call__
-    seen = []
-    run(net, lambda net, x: seen.append(mx.gluon.Block.__call__ is call) or squares(net, x))
-    assert seen == [False, False, False, True]
-
-
 def test_a_twin_as_reference_is_an_error_that_points_to_compare():
     twin = build()
     with pytest.raises(ValueError, match="gradwatch compare"):

@@ -44,7 +44,8 @@ class Arriving(Generic[Value]):
         return self._transfer.has_arrived
 
     def wait(self) -> Value:
-        return self._convert(self._transfer.wait().numpy())
+        with unseen():
+            return self._convert(self._transfer.wait().numpy())
 
 
 def has_values(tensor: Tensor) -> bool:
