@@ -18,23 +18,22 @@ def fixed_cost(device):
     loop = Loop(layers, lambda model, batch: model(batch).sin().sum(), torch.randn(4, 8, device=device))
     clock = time.process_time if device == "cpu" else now
 
-    def mean_step(watch=None):
+    def mean_step(watch=None, steps=100):
         start = clock()
-        for _ in range(100):
+        for _ in range(steps):
             loop.batch = torch.randn_like(loop.batch)
             loop.step(watch)
-        return (clock() - start) / 100
+        return (clock() - start) / steps
 
-    bare = [mean_step()]
+    bare = []
     extra = {"in a plain loop": [], "through watch.forward": []}
-    for _ in range(9):
+    for _ in range(5):
         with loop.watched(every_n_steps=10**9) as watch:
-            for _ in range(10):  # the first check and the trace
-                loop.step(watch)
+            mean_step(watch, 256)  # early steps are checked, traced and have their inputs hashed
             watched = mean_step(), mean_step(watch)
         bare.append(mean_step())
         for samples, seconds in zip(extra.values(), watched, strict=True):
-            samples.append(seconds - statistics.mean(bare[-2:]))
+            samples.append(seconds - bare[-1])
     for name, samples in extra.items():
         added = 1e3 * statistics.median(samples)
         print(f"{name}, an unchecked step adds {added:.2f} ms to {1e3 * statistics.median(bare):.1f} ms", flush=True)
