@@ -200,13 +200,15 @@ class Judge:
         least = _least_sizes(pairs, self._floor)
         inherited = min(self._inherited_by_gradients(forward), COARSEST_GRADIENT / MARGIN)
         level = 0.0
+        of_long = 0.0
         places = list(self._common_factor(pairs))
         for name, (ours, theirs) in pairs.items():
-            explained = MARGIN * (max(level, inherited) + self._floor)
+            explained = MARGIN * (max(level if _is_short(ours) else of_long, inherited) + self._floor)
             explained = explained if ours.size and theirs.size else min(explained, COARSEST_GRADIENT)
             place = self._at_parameter("gradient", name, ours.distance(theirs, least[name]), explained)
             if not place.jumps:
                 level = max(level, place.distance)
+                of_long = of_long if _is_short(ours) else max(of_long, place.distance)
             places.append(_sized(place, ours, theirs))
         for name, (ours, theirs) in pairs.items():
             distance = ours.distance(theirs)
@@ -217,9 +219,10 @@ class Judge:
 
     def _inherited_by_gradients(self, forward: list[Place]) -> float:
         """What the forward pass's rounding becomes in the backward pass."""
-        if len(forward) > 1 and not (self._level or self._drift):  # the forward passes agree in every bit
+        is_measured = len(forward) > 1 and not any(each.jumps for each in forward)
+        if is_measured and not (self._level or self._drift):  # the forward passes agree in every bit
             return 0.0
-        level = self._level if len(forward) > 1 else max(self._level, self._floor / 2)
+        level = self._level if is_measured else max(self._level, self._floor / 2)
         # A softmax feels the absolute error of its logits, and a squared error that error over the residual.
         output = max(forward[-1].sizes) if forward else 1.0
         loss = abs(self._a.loss.mean) if self._a.loss else 1.0
@@ -282,6 +285,11 @@ def _gain(ours: Activation, theirs: Activation) -> float:
     return max(math.sqrt(rows * pooled.squares / max(pooled.squares, float(pooled.sums @ pooled.sums))), 1.0)
 
 
+def _is_short(gradient: Sketch) -> bool:
+    """A short bias is a few sums over the batch, which may all happen to cancel."""
+    return 0 < len(gradient.sums) < 4
+
+
 def _least_sizes(pairs: dict[str, tuple[Sketch, Sketch]], floor: float) -> dict[str, float]:
     """A gradient that is zero in truth, such as a key's bias's, is all rounding. It is measured by its neighbours."""
     sizes = {name: max(x.size, y.size) for name, (x, y) in pairs.items() if x.is_finite and y.is_finite}
@@ -290,8 +298,7 @@ def _least_sizes(pairs: dict[str, tuple[Sketch, Sketch]], floor: float) -> dict[
     for name, size in sizes.items():
         of_modules[parent_of(name)] = max(of_modules[parent_of(name)], size)
     share = math.sqrt(min(floor / (2 * BFLOAT16_UNIT), 1.0))
-    # A short bias is a few sums over the batch, which may all happen to cancel.
-    shares = {name: share * (MARGIN if 0 < len(ours.sums) < 4 else 1) for name, (ours, _) in pairs.items()}
+    shares = {name: share * (MARGIN if _is_short(ours) else 1) for name, (ours, _) in pairs.items()}
     return {name: shares[name] * of_modules[parent_of(name)] for name in pairs}
 
 

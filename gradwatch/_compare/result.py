@@ -22,7 +22,7 @@ ADVICE = {
     "by_hand": "Its gradient agrees, and the loop's own update of it does not. Look at the rate and the formula.",
     "data": (
         f"The model was given other data. {_PIN_SEEDS}, pin the loader's order and augmentation, and keep the "
-        "batch of all ranks and micro-batches together the same."
+        "rows of all ranks and micro-batches together, and their padding, the same."
     ),
     "forward": "All that ran before agrees, so look at this module's own code and settings.",
     "input": "The {label} differs and all that ran before agrees, so look at the code that computes it.",

@@ -226,6 +226,15 @@ def test_a_difference_that_comes_to_nothing_does_not_hide_a_later_one(base):
     assert place_of(later) == (0, "forward", "layers.1.feed.1")
 
 
+def test_padding_that_the_loss_ignores_is_no_difference(base):
+    def padded(model, rows):
+        scores = model(F.pad(rows[:, :-1], (0, 0, 0, 3)))[:-3]
+        return F.cross_entropy(scores.flatten(0, 1), rows[:, 1:].flatten())
+
+    result = gradwatch.compare(base, run(loss=padded))
+    assert result.verdict == "same" and "hashes differ" in result.notes[0], result
+
+
 def convolutional():
     layers = nn.Conv2d(1, 8, 3), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.MaxPool2d(2), nn.Flatten()
     return nn.Sequential(*layers, nn.Linear(72, 3))
