@@ -35,7 +35,6 @@ MODELS = {
     "t5": ("google-t5/t5-small", "Seq2SeqLM"),
     "dinov2": ("facebook/dinov2-small", "ImageClassification"),
     "resnet50": ("microsoft/resnet-50", "ImageClassification"),
-    "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "CausalLM"),
 }
 TEXT = (
     "The loss went down for a week, and the model still came out worse than the one from spring. Nobody had touched "
