@@ -396,17 +396,24 @@ def after_backward_of(context: Any, hook: Callable[..., None]) -> Callable[[], N
     return patch(context, "apply_boxed" if is_boxed else "apply", backward)
 
 
-def running_graph() -> set[str] | None:
-    """Inside a compiled graph's Function: the names of what is called in the graph that Dynamo captured."""
+def running_graph() -> tuple[set[str], list[set[str]]] | None:
+    """Inside a compiled graph's Function: the names of what is called in the graph that Dynamo captured.
+
+    Those in the forward pass of each hand-written Function come apart, and those in its backward pass not at all.
+    """
     frame: FrameType | None = sys._getframe()
     while frame and not (frame.f_code.co_name == "_fn" and hasattr(frame.f_locals.get("fn"), "named_parameters")):
         frame = frame.f_back
     module = frame and getattr(frame.f_locals["fn"].named_parameters, "__self__", None)
     if not isinstance(module, torch.fx.GraphModule):
         return None
-    graphs = [each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
-    nodes = [node for graph in graphs for node in graph.nodes if node.op.startswith("call_")]
-    return {getattr(node.target, "__name__", str(node.target)) for node in nodes}
+    outside = set[str]()
+    forwards: dict[str, set[str]] = {}
+    for name, each in module.named_modules():
+        nodes = each.graph.nodes if isinstance(each, torch.fx.GraphModule) and "bwd_body" not in name else ()
+        calls = {getattr(node.target, "__name__", str(node.target)) for node in nodes if node.op.startswith("call_")}
+        (forwards.setdefault(name, set()) if "fwd_body" in name else outside).update(calls)
+    return outside, list(forwards.values())
 
 
 def library_backward(operator: Any) -> tuple[str, Callable[..., Any] | None]:

@@ -94,7 +94,11 @@ DIFFERENT = {
 
 
 @pytest.mark.parametrize("name", DIFFERENT)
-@pytest.mark.parametrize("beside", [{}, {"autocast": torch.bfloat16}, {"split": lambda batch: batch.chunk(2)}], ids=str)
+@pytest.mark.parametrize(
+    "beside",
+    [{}, {"autocast": torch.bfloat16}, {"split": lambda batch: batch.chunk(2)}],
+    ids=["alone", "autocast", "split"],
+)
 def test_the_first_difference(base, name, beside):
     change, expected = DIFFERENT[name]
     result = gradwatch.compare(base, run(**change, **beside))

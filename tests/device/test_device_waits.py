@@ -16,6 +16,8 @@ def waits_of_a_check(layers, dtype):
     job = Job(nn.Sequential(*blocks).to(DEVICE), rig.in_precision(dtype, lambda model, x: model(x).sin().mean()))
     x = torch.randn(4, 16, 32).to(DEVICE)
     job.step(x)
+    with job.watched(scope="operators"):  # a process's first check also times the device
+        job.step(x)
     with job.watched(scope="operators") as watch:
         before = STATE.waits
         job.step(x)

@@ -134,6 +134,29 @@ def fsdp2(watched, fault):
     return accumulate(watched, model, lambda holds: contextlib.nullcontext(model.set_requires_gradient_sync(not holds)))
 
 
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.tanh().mul(2).round()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+@job("kernel", "straight through")
+def compiled(watched, fault):
+    """A sharded block has no eager run, so its graph must show whether a Function means to alter the gradient."""
+    torch.compiler.reset()
+    model = Speller(fault)
+    if fault == "straight through":
+        model.layers[1].activation = StraightThrough.apply
+    model.layers[1].compile(backend="aot_eager")
+    for module in (*model.layers, model):
+        fully_shard(module, mesh=init_device_mesh(DEVICE, (2,)))
+    return train(watched, model, steps=1)
+
+
 @job()
 def one_rank_skips(watched, fault):
     """Rank 1 goes on to its next backward pass, while rank 0 waits for it at the update."""

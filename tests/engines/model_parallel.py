@@ -45,6 +45,14 @@ def dtensor(watched, fault):
     return train(watched, model, part=0)
 
 
+@job()
+def dtensor_compiled(watched, fault):
+    torch.compiler.reset()
+    model = parallelize_module(Speller(), init_device_mesh(DEVICE, (2,)), PLAIN)
+    model.layers[1].compile(backend="aot_eager")
+    return train(watched, model, part=0, steps=2)
+
+
 @job("not summed")
 def sequence(watched, fault):
     mesh = init_device_mesh(DEVICE, (2,))

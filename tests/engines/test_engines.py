@@ -15,7 +15,7 @@ RANKS = {"data_parallel": 2, "model_parallel": 2, "zero": 2, "four_ranks": 4}
 REDUCTION = "the gradient reduction"
 
 HEALTHY = {
-    "data_parallel": "hook by_hand zero in_backward fsdp1 fsdp1_original fsdp2 gathered gathered_functionally "
+    "data_parallel": "hook by_hand zero in_backward fsdp1 fsdp1_original fsdp2 compiled gathered gathered_functionally "
     "gathered_unseen own_rows logged",
     "model_parallel": "dtensor sequence by_hand deep masters megatron megatron_sequence pipeline pipeline_by_hand",
     "zero": "stage1 stage2 stage3 overflowing wide_accumulation no_zero under_accelerate under_trainer under_lightning",
@@ -33,6 +33,7 @@ ALERTS = {
     ("data_parallel", "fsdp1_original:kernel"): ("HalfTanh", "layers.1.wide.weight", "in layers.1"),
     ("data_parallel", "fsdp2:one divided"): (REDUCTION, "layers.0.wide.bias", "wrong size (0.5"),
     ("data_parallel", "fsdp2:all divided"): (REDUCTION, "out.weight", "wrong size (0.5"),
+    ("data_parallel", "compiled:kernel"): ("torch.compile", "layers.1.wide.weight", "not the derivative"),
     ("data_parallel", "gathered_unseen:not made up for"): ("all_gather", "out.weight", "wrong size (0.5"),
     ("data_parallel", "gathered_unseen:own rows"): ("all_gather", "out.weight", "has a wrong gradient"),
     ("data_parallel", "own_rows:not made up for"): ("TimesRanks", "out.weight", "wrong size (0.5"),
@@ -64,6 +65,7 @@ ALERTS = {
 # What the script does to .grad itself may be meant.
 SUSPICIONS = {
     ("data_parallel", "by_hand:divided"): ("altered_gradient", "gets 1/2 of"),
+    ("data_parallel", "compiled:straight through"): ("altered_gradient", "torch.compile"),
     ("model_parallel", "masters:not cleared"): ("altered_gradient", "main_grad"),
     ("model_parallel", "megatron_sequence:norm averaged"): ("altered_gradient", "norm.weight has the wrong size (0.5"),
     ("model_parallel", "pipeline:divided"): ("altered_gradient", "wrong size (0.5"),
@@ -72,6 +74,7 @@ SUSPICIONS = {
 GAPS = {
     ("data_parallel", "clipped_by_value"): "the script changes their .grad",
     ("data_parallel", "one_rank_skips"): "a rank did not answer",
+    ("model_parallel", "dtensor_compiled"): "communicates with other ranks",
     ("model_parallel", "one_rank_fails:out of memory"): "do not fit in the free memory",
     ("model_parallel", "one_rank_fails:absent"): "repeating its collective failed",
 }

@@ -140,5 +140,5 @@ def test_a_compiled_graph_shows_its_calls_and_the_gradients_that_it_returns():
     output = compiled(x)
     private.after_backward_of(output.grad_fn, lambda sent, _: returned.extend(each.clone() for each in sent))
     output.sum().backward()
-    assert graphs[0] >= {"sin", "detach"} and private.running_graph() is None
+    assert graphs[0][0] >= {"sin", "detach"} and private.running_graph() is None
     assert torch.equal(*returned, x.grad)

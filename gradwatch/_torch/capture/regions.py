@@ -28,8 +28,10 @@ if TYPE_CHECKING:
 COMPILE = "torch.compile"
 _ALTERING = (
     *("detach", "detach_", "_get_data_attr", "getattr", "_set_grad_enabled", "wrap_with_set_grad_enabled"),
-    *("autograd_function_apply", "register_hook", "trace_wrapped", "item"),
+    *("register_hook", "trace_wrapped", "item"),
 )
+_CURVED = {"exp", "log", "sqrt", "rsqrt", "pow", "square", "sin", "cos", "softmax", "log_softmax", "matmul", "linear"}
+_ARITHMETIC = {"add", "sub", "mul", "truediv", "div", "neg", "sum", "mean", "getattr", "_set_grad_enabled"}
 LARGEST_COPY = 2**24  # numbers of a constant; a larger one is taken to be read only
 
 
@@ -157,9 +159,21 @@ def _can_run_eagerly(model: Model) -> bool:
     return model.can_run_again and not any(map(nn.parameter.is_lazy, model.parameters().values()))
 
 
-def alters_gradients(calls: Collection[str] | None) -> bool:
-    """Whether a graph that makes these calls may mean its backward pass not to be the derivative."""
-    return calls is None or any(name in _ALTERING or operators.named(name).documented for name in calls)
+def alters_gradients(graph: tuple[Collection[str], Collection[set[str]]] | None) -> bool:
+    """Whether a graph that makes these calls, and has these Functions, may mean its gradient to be no derivative."""
+    if graph is None:
+        return True
+    calls, forwards = graph
+    if "autograd_function_apply" in calls and not (forwards and all(map(_is_smooth, forwards))):
+        return True
+    return any(name in _ALTERING or operators.named(name).documented for name in calls)
+
+
+def _is_smooth(calls: set[str]) -> bool:
+    """It neither jumps, nor is it piecewise the identity."""
+    curved = {name for name in calls if name in _CURVED or operators.named(name).saturates}
+    others = {name for name in calls - curved if not operators.named(name).moves}
+    return bool(curved) and others <= _ARITHMETIC
 
 
 def _weights_behind(eager: _EagerRun, output: Tensor) -> list[str]:

@@ -11,6 +11,7 @@ from gradwatch._torch.localize.reach import unchecked_behind
 from gradwatch._torch.recording import OUTSIDE, Kind, Node, Recording, all_sources, parameter_of
 
 _NOT_PLANNED = "it involves other ranks, so it is checked only on steps that all ranks check together."
+_COMPILED = "it communicates with other ranks inside compiled code. Check a few steps with TORCH_COMPILE_DISABLE=1."
 _NOT_WIRED = "its gradients could not be told apart."
 _BOOKKEEPING = ("wait_tensor", "_wrap_tensor_autograd")
 
@@ -48,7 +49,8 @@ class CrossingsCheck:
                     self.crossings.local_lines.add(node.signature)
         unchecked: dict[tuple[Hashable, str], list[Node]] = {}
         for node in filter(_is_required, reached):
-            if reason := self._refusals.get(node.signature, _NOT_PLANNED):
+            is_graph = node.kernel is not None and node.kernel.is_graph
+            if reason := self._refusals.get(node.signature, _COMPILED if is_graph else _NOT_PLANNED):
                 unchecked.setdefault((node.signature, reason), []).append(node)
         result = Result()
         for (_, reason), nodes in unchecked.items():
