@@ -280,6 +280,9 @@ class CheckedUpdate:
             self._afterwards.clear()
             self._checker.learn_from(self.recorder)
             self.recorder.finish()
+            self._sums = None
+            if self._scope.objective:
+                self._scope.objective.release()
 
 
 def _spoiled_in(ended: _Pass) -> set[str]:

@@ -118,7 +118,9 @@ def test_a_long_wait_has_a_progress_line():
 def test_under_torchrun():
     body = """
         torch.distributed.init_process_group("gloo")
-        train(nn.parallel.DistributedDataParallel(Net()), steps=10**9)
+        model = nn.parallel.DistributedDataParallel(Net())
+        torch.manual_seed(torch.distributed.get_rank())
+        train(model, steps=10**9)
     """
     done = run(body, *STEPS, command=[*TORCHRUN, *GRADWATCH[1:]])
     assert done.returncode == 0 and done.stderr.count("Healthy") == 1, done.stderr

@@ -40,6 +40,12 @@ class Objective:
         self._turn = turn
         self._room = MOST_WITHOUT_GRADIENTS if thorough else 0
 
+    def release(self) -> None:
+        """As the check ends, since only the garbage collector would free the recorder that holds this."""
+        self.cuts = Cuts()
+        self.tokens = None
+        self.probe = None
+
     def _contained(self, work: Callable[..., None], *args: Any) -> None:
         try:
             if not self.failures:

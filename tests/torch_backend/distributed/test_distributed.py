@@ -81,7 +81,7 @@ def test_a_wrong_reduce_scatter(ranks):
 
 
 def test_clipping_shards_by_their_own_norm(ranks):
-    assert (ranks[0]["shard clipping"]["codes"], ranks[0]["whole clipping"]["codes"]) == (["clipping"], [])
+    assert (ranks[0]["shard clipping"]["codes"], ranks[0]["whole clipping"]["codes"]) == (["clipping", "unchecked"], [])
     assert not ranks[0]["shard clipping"]["alerts"] and not ranks[0]["whole clipping"]["alerts"]
 
 

@@ -71,7 +71,8 @@ def train(model, loss_fn, batch, **options):
 
 def lookup(note=None):
     tokens = torch.randint(40, (64,))
-    return nn.Embedding(40, 8), lambda m, b: Lookup.apply(m.weight, b, 0.7312345, note).square().sum(), tokens
+    factor = 0.7312345  # not in the call's line, whose text an alert shows
+    return nn.Embedding(40, 8), lambda m, b: Lookup.apply(m.weight, b, factor, note).square().sum(), tokens
 
 
 def written():
