@@ -60,7 +60,6 @@ ALERTS = {
     ("four_ranks", "fsdp_and_dtensor:divided"): (REDUCTION, "layers.0.wide.weight", "wrong size (0.5"),
     ("four_ranks", "ddp_and_tensors_by_hand:summed"): ("Merge", "layers.1.narrow.weight", "wrong size (2 times"),
     ("four_ranks", "ddp_and_tensors_by_hand:over all ranks"): (REDUCTION, "out.weight", "wrong size (0.5"),
-    ("four_ranks", "fsdp_and_pipeline:divided"): (REDUCTION, "layer.wide.weight", "wrong size (0.5"),
 }
 # What the script does to .grad itself may be meant.
 SUSPICIONS = {
@@ -69,6 +68,7 @@ SUSPICIONS = {
     ("model_parallel", "masters:not cleared"): ("altered_gradient", "main_grad"),
     ("model_parallel", "megatron_sequence:norm averaged"): ("altered_gradient", "norm.weight has the wrong size (0.5"),
     ("model_parallel", "pipeline:divided"): ("altered_gradient", "wrong size (0.5"),
+    ("four_ranks", "fsdp_and_pipeline:divided"): ("altered_gradient", "wrong size (0.5"),
     ("model_parallel", "pipeline:clipped apart"): ("clipping", "different factors"),
 }
 GAPS = {

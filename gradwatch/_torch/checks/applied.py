@@ -32,7 +32,7 @@ _NOT_THE_SUM = "the optimizer gets another gradient than the ranks' backward pas
 _ADVICE = {
     Origin.ENGINE: "Look at the engine's version and settings, and at communication hooks",
     Origin.COPY: "It was copied from another buffer, such as main_grad. Is that cleared after each update",
-    Origin.SCRIPT: "The script or a hook has changed .grad since",
+    Origin.SCRIPT: "The script, a hook or a pipeline's schedule has changed .grad since",
 }
 _STALE = "the optimizer's copy of it has changed since the last check, and the model still computes with the old values"
 

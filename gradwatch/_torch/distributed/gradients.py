@@ -200,8 +200,8 @@ class GradientSums:
                 origins[name] = Origin.GUESSED
             elif name in self._early:
                 origins[name] = Origin.SCRIPT
-            elif name not in ratios:
-                origins[name] = Origin.COPY
+            elif name not in ratios:  # under a pipeline, FSDP reduces only after the last backward pass
+                origins[name] = Origin.SCRIPT if part and part.held is part.weight else Origin.COPY
             elif (ratio := ratios[name]) is None or not factor or abs(ratio / factor - 1) > 0.005:
                 origins[name] = Origin.SCRIPT
             else:
