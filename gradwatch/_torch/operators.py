@@ -61,6 +61,11 @@ class Operator:
     loss: bool = False
     """It can reduce items to their mean."""
 
+    @property
+    def lends_memory(self) -> bool:
+        """It hands out a tensor's address, and not only a copy of its values."""
+        return self.exposes_memory and self.name not in ("item", "tolist")
+
 
 def _rows(names: str, **traits: Any) -> dict[str, dict[str, Any]]:
     return dict.fromkeys(names.split(), traits)

@@ -132,21 +132,27 @@ class LivePass:
             for number, (node, index) in reversed(marks):
                 # An output that has a mark on its base too gets all its gradient there.
                 if node in self._live and (index not in ends.setdefault(node, {}) or len(marks) > 1):
-                    ends[node][index], owners[function] = (function, number), node
+                    ends[node][index] = function, number
+                    owners[function] = node
             if owner := owners.get(function):
-                owners |= {following: owner for following, _ in function.next_functions if following not in owners}
+                for following, _ in function.next_functions:
+                    owners.setdefault(following, owner)
                 if self._judge and owner.kind is Kind.OPERATOR and not owner.opaque:
                     self._observe(function, owner)
         for node, own in ends.items():
-            if node.kind is Kind.LEAF:
-                self._leaf_values[node] = getattr(own[0][0], "variable", node.value)  # type: ignore[assignment]
-                if private.has_gradient_hooks(self._leaf_values[node]):
-                    node.hooks[0] = Site()
-            for index, (function, number) in own.items():
-                if self._add(function.register_prehook, self._arrive, node, index, number):
-                    node.hooks.setdefault(index, node.site)
-            if node.kind in (Kind.OPERATOR, Kind.KERNEL, Kind.REGION):
-                self._wire(node, own)
+            self._hook_node(node, own)
+
+    def _hook_node(self, node: Node, ends: dict[int, AutogradEdge]) -> None:
+        """`ends` has, for each of its outputs, the place in autograd's graph where the gradient arrives."""
+        if node.kind is Kind.LEAF:
+            self._leaf_values[node] = getattr(ends[0][0], "variable", node.value)  # type: ignore[assignment]
+            if private.has_gradient_hooks(self._leaf_values[node]):
+                node.hooks[0] = Site()
+        for index, (function, number) in ends.items():
+            if self._add(function.register_prehook, self._arrive, node, index, number):
+                node.hooks.setdefault(index, node.site)
+        if node.kind in (Kind.OPERATOR, Kind.KERNEL, Kind.REGION):
+            self._wire(node, ends)
 
     def _observe(self, function: AutogradNode, node: Node) -> None:
         """The engine puts the thread's modes back after each function, also if that raises."""
@@ -310,7 +316,8 @@ class LivePass:
         recording = self.recording
         for device in {device for node in self._live for device in node.devices}:
             devices.Waits.for_transfer(devices.Transfer(torch.zeros(0, device=device)))  # the samples are on their way
-        recording.accumulates, recording.complete = results is None, self._nodes.complete
+        recording.accumulates = results is None
+        recording.complete = self._nodes.complete
         for edge, gradient in zip(self._targets, results or (), strict=False):
             if edge and edge[0] in self._live and edge[0].kind is Kind.LEAF:
                 self._arrive(edge[0], 0, 0, [gradient])
@@ -318,26 +325,40 @@ class LivePass:
             values = [*recording.roots.values(), *self._leaf_gradients(results)]
             recording.enclosing.nested = [*(recording.enclosing.nested or ()), *map(fingerprint, values)]
         for node, live in self._live.items():
-            upstream = [source is not None and recording.upstream.get(source[0], 1) for source in node.sources]
-            wanted = [index for index, leads_on in enumerate(upstream) if leads_on]
-            comparable = live.wired and not (node.differentiated and node.kind is Kind.OPERATOR)
-            if node.sample and (sampled := node.sample.call(node, wanted, comparable)):
-                sampled.hooked = live.hooked
-                recording.samples.append(sampled)
-                if sampled.whole and not (recording.complete and node.inputs is not None):
-                    recording.calls.append(sampled)
-            for leak in node.leaks if live.reached else ():
-                leak.origin.borrowers.setdefault(leak, node)
-            if recording.complete and node.inputs is not None and wanted:
-                snapshots = [each for each in (*node.inputs, *node.outputs) if each]
-                if all(each.is_intact for each in snapshots):
-                    outgoing = live.outgoing if comparable else None
-                    call = Call(node, values_of(node.inputs), values_of(node.outputs), live.incoming, outgoing, wanted)
-                    call.draws, call.body, call.hooked = node.draws, node.body, live.hooked
-                    call.compared = wanted if comparable else []
-                    call.addresses = tuple(each.address for each in snapshots)
-                    recording.calls.append(call)
+            self._add_calls(node, live)
+            if live.reached:
+                for leak in node.leaks:
+                    leak.origin.borrowers.setdefault(leak, node)
         return recording
+
+    def _add_calls(self, node: Node, live: Live) -> None:
+        """Puts the node's sample into the recording, and its whole call if the values were kept."""
+        recording = self.recording
+        wanted = [index for index, edge in enumerate(node.sources) if edge and recording.upstream.get(edge[0], 1)]
+        comparable = live.wired and not (node.differentiated and node.kind is Kind.OPERATOR)
+        if node.sample and (sampled := node.sample.call(node, wanted, comparable)):
+            sampled.hooked = live.hooked
+            recording.samples.append(sampled)
+            if sampled.whole and not (recording.complete and node.inputs is not None):
+                recording.calls.append(sampled)
+        if not recording.complete or node.inputs is None or not wanted:
+            return
+        snapshots = [each for each in (*node.inputs, *node.outputs) if each]
+        if all(each.is_intact for each in snapshots):
+            call = Call(
+                node,
+                values_of(node.inputs),
+                values_of(node.outputs),
+                live.incoming,
+                live.outgoing if comparable else None,
+                wanted,
+                draws=node.draws,
+                body=node.body,
+                hooked=live.hooked,
+                addresses=tuple(each.address for each in snapshots),
+                compared=wanted if comparable else [],
+            )
+            recording.calls.append(call)
 
     def _leaf_gradients(self, results: Sequence[Tensor | None] | None) -> list[Tensor]:
         if results is None:

@@ -128,14 +128,7 @@ class Nodes:
             marked = self.autograd.mark_context(context, result, node) if any(node.sources) else []
         if not any(marked):
             return False
-        tensors = [*started.inputs, *outputs]
-        formats = {(each.dtype, each.device) for each in tensors if is_inexact(each)}
-        node.unit = max(node.unit, *(devices.rounding_unit(*each, node.operator.family) for each in formats))
-        if node.kind is Kind.OPERATOR and not (node.operator.shrinks or node.operator.moves or node.operator.loss):
-            # It may be made of matrix products, as a GRU is, and autocast narrows those whatever it is given.
-            places = {device.type for device in node.devices}
-            narrowed = [torch.finfo(dtype).eps / 2 for place, dtype in node.autocast.enabled if place in places]
-            node.unit = max([node.unit, *narrowed])
+        node.unit = _rounding_unit(node, [*started.inputs, *outputs])
         if self.body is not None:
             node.outputs = [
                 None if own else self.snapshots.take(each) for each, own in zip(outputs, marked, strict=True)
@@ -147,7 +140,12 @@ class Nodes:
             node.crossing.finish(outputs)
         if node.is_distributed:
             self.snapshots.is_over |= self.complete  # a replay of the whole step would stop here
-            return True
+        else:
+            self._keep_outputs(started, outputs)
+        return True
+
+    def _keep_outputs(self, started: Started, outputs: list[Tensor]) -> None:
+        node = started.node
         if self.measures_arrivals and outputs[0].numel() == 1:
             self.scalars.add(address(outputs[0]))
         if (node.operator.loss or node.operator.name == "sum") and outputs[0].dim() == 0:
@@ -155,13 +153,8 @@ class Nodes:
         if node.inputs is not None:
             node.outputs = [self.snapshots.take(output, node.kernel is not None) for output in outputs]
         if node.inputs is not None or node.sample:
-            self.edits.follow(node, tensors)
+            self.edits.follow(node, [*started.inputs, *outputs])
             node.shares_memory = any(map(is_shared_outside, started.inputs))
-        self._finish_sample(started, outputs)
-        return True
-
-    def _finish_sample(self, started: Started, outputs: list[Tensor]) -> None:
-        node = started.node
         if node.opaque and self._sampler and node.sample and not node.sample.is_whole and started.target is None:
             node.sample = self._sampler.take(node, started.inputs)
         if node.sample:
@@ -207,6 +200,17 @@ class Nodes:
         for node in list(self._holding):
             node.release()
         self._holding.clear()
+
+
+def _rounding_unit(node: Node, tensors: list[Tensor]) -> float:
+    """That of the coarsest format in which the call may have computed."""
+    formats = {(each.dtype, each.device) for each in tensors if is_inexact(each)}
+    units = [devices.rounding_unit(dtype, device, node.operator.family) for dtype, device in formats]
+    if node.kind is Kind.OPERATOR and not (node.operator.shrinks or node.operator.moves or node.operator.loss):
+        # It may be made of matrix products, as a GRU is, and autocast narrows those whatever it is given.
+        places = {device.type for device in node.devices}
+        units += [torch.finfo(dtype).eps / 2 for place, dtype in node.autocast.enabled if place in places]
+    return max([node.unit, *units])
 
 
 def _view(view: Tensor, base: Tensor) -> View:

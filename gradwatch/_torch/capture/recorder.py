@@ -204,7 +204,8 @@ class Recorder(Listener):
         return result
 
     def _before(self, operator: Operator, function: Function, args: Any, kwargs: Any) -> _Pending | None:
-        nodes, tensors = self.nodes, distinct(tensors_in((args, kwargs)))
+        nodes = self.nodes
+        tensors = distinct(tensors_in((args, kwargs)))
         if operator.name == "register_hook":
             self._note_hook(*args, **kwargs)
             return None
@@ -214,11 +215,9 @@ class Recorder(Listener):
         if self._kernel:
             records = self._kernel.see(operator, tensors)
         else:
-            records = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
-            is_outside_autograd = operator.communicates and not operator.name.startswith("_c10d_functional")
-            if is_outside_autograd and self.collectives and not private.in_backward():
+            records = _joins_graph(operator, tensors)
+            if self.collectives and _is_outside_autograd(operator) and not private.in_backward():
                 self.collectives.note(operator, function, args, kwargs)
-            records = records and not (is_outside_autograd or operator.exposes_memory or operator.name == "set_data")
         if private.is_tracing():
             return _Pending(tensors) if self._kernel else None
         if operator.communicates and self._pass and self._pass.inside and self._pass.inside.kernel:
@@ -230,18 +229,22 @@ class Recorder(Listener):
             started = nodes.start(node, function, (args, kwargs), tensors, next(iter(written), None))
             if node.is_distributed and not (written or node.opaque):
                 self._start_crossing(node, started.inputs)
-        if written:
-            nodes.snapshots.before_write(written)
-            if not (written[0].requires_grad or self._kernel):
-                nodes.edits.note_writes(written)
-            self.casts.note_writes(written)
-        elif operator.communicates or (operator.exposes_memory and operator.name not in ("item", "tolist")):
-            nodes.snapshots.before_write(tensors)
+        self._note_writes(operator, tensors, written)
         leaks = nodes.leaks.among(operator, tensors) if torch.is_grad_enabled() else ()
         if started is None:
             return _Pending(tensors, leaks=leaks) if self._kernel or leaks else None
         started.node.leaks = leaks
         return _Pending(tensors, started, self._observer(started.node, args, kwargs))
+
+    def _note_writes(self, operator: Operator, tensors: list[Tensor], written: list[Tensor]) -> None:
+        """A collective, or whoever is given a tensor's memory, may write to any of `tensors`."""
+        if written:
+            self.nodes.snapshots.before_write(written)
+            if not (written[0].requires_grad or self._kernel):
+                self.nodes.edits.note_writes(written)
+            self.casts.note_writes(written)
+        elif operator.communicates or operator.lends_memory:
+            self.nodes.snapshots.before_write(tensors)
 
     def _start_crossing(self, node: Node, inputs: list[Tensor]) -> None:
         is_recomputed = private.in_backward() and private.saved_tensor_hook()
@@ -471,6 +474,17 @@ class Recorder(Listener):
             return work()
         finally:
             outer.is_paused = was_paused
+
+
+def _is_outside_autograd(operator: Operator) -> bool:
+    return operator.communicates and not operator.name.startswith("_c10d_functional")
+
+
+def _joins_graph(operator: Operator, tensors: list[Tensor]) -> bool:
+    """Whether autograd will make a node for this call."""
+    if _is_outside_autograd(operator) or operator.exposes_memory or operator.name == "set_data":
+        return False
+    return torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
 
 
 def _wrapper_among(args: Any) -> str | None:

@@ -58,13 +58,15 @@ class RegionCall:
 
     def finish(self, result: Any) -> None:
         """Without a matching eager run, the graphs stay on their own."""
-        nodes, node, eager, outputs = self._nodes, self.node, self._eager, _tensors_in(result)
+        nodes = self._nodes
+        node = self.node
+        eager = self._eager
         if eager is None:
             return
+        outputs = _tensors_in(result)
         inner = ancestors(eager.recorder.nodes.autograd.of(each) for each in eager.outputs)
         node.unit = max([node.unit, *(each.unit for each in inner)])
         matches = [each.shape for each in outputs] == [each.shape for each in eager.outputs]
-        pairs = list(zip(outputs, eager.outputs, strict=False))
         stand_ins = list(eager.leaves.values())
         leaves = list(map(eager.recorder.nodes.autograd.leaf, stand_ins))
         for graph in self.graphs:  # its inputs and outputs may be wider than what it computes in
@@ -78,25 +80,33 @@ class RegionCall:
             return
         if not set(nodes.autograd.frontier(autograd_edges(outputs), self._first)) <= eager.leaves.keys():
             return
-        node.sources, node.order = list(eager.leaves), Node.next_order()
-        if not node.site.module and (modules := [each.site.module for each in inner if each.kind is not Kind.LEAF]):
+        node.sources = list(eager.leaves)
+        node.order = Node.next_order()
+        if not node.site.module:
+            modules = [each.site.module for each in inner if each.kind is not Kind.LEAF]
             node.site = Site(node.site.location, _common_module(modules))
-        for index, (ours, theirs) in enumerate(pairs):
+        self._match_outputs(outputs, eager, region)
+        node.region = region
+        node.inputs = []
+        nodes.hold(node)
+        if node.sample:
+            node.sample.expect(len(node.sources))
+
+    def _match_outputs(self, outputs: list[Tensor], eager: "_EagerRun", region: Region) -> None:
+        """Marks the live outputs as the region's, and notes where they differ from eager mode's."""
+        node = self.node
+        for index, (ours, theirs) in enumerate(zip(outputs, eager.outputs, strict=True)):
             if is_detached(ours) != is_detached(theirs):
                 has, lacks = ("compiled code", "eager mode") if is_detached(theirs) else ("eager mode", "compiled code")
                 region.mismatch = f"its output {index} takes a gradient in {has}, and is detached in {lacks}"
-                nodes.leaks.mark(ours, [Leak(node, weights=tuple(_weights_behind(eager, theirs)))])
+                self._nodes.leaks.mark(ours, [Leak(node, weights=tuple(_weights_behind(eager, theirs)))])
             # Rounding never moves a float32 result this far, unless the result is nothing but rounding.
             if node.unit <= FLOAT32_UNIT and theirs.requires_grad and theirs.numel() > 1:
                 distance = relative_distance(fingerprint(ours), fingerprint(theirs))
                 if distance > 1 and float(fingerprint(theirs).abs().mean()) > FLOOR:
                     region.forward_error = distance
             if not any(ours is earlier for earlier in outputs[:index]):
-                nodes.autograd.mark(ours, (node, index), over=self._first)
-        node.region, node.inputs = region, []
-        nodes.hold(node)
-        if node.sample:
-            node.sample.expect(len(node.sources))
+                self._nodes.autograd.mark(ours, (node, index), over=self._first)
 
 
 class _EagerRun:

@@ -160,14 +160,10 @@ class Sandbox(Listener):
 
     def on_operator(self, operator: Operator, function: Function, args: Any, kwargs: Any) -> Any:
         if operator.name in ("get", "set"):
-            if self.stand_in and private.in_backward() and function.__self__.__name__ == "grad":  # type: ignore[attr-defined]
-                args = (self.replaced(args[0]), *args[1:])
-            if operator.name == "set" and function.__self__.__name__ == "grad":  # type: ignore[attr-defined]
-                self._log_gradient(args[0])
-            return function(*args, **kwargs)
+            return self._on_attribute(operator, function, args, kwargs)
         if operator.communicates and self._is_replay:
             raise Communicates
-        if operator.exposes_memory and self.refuses_pointers and operator.name not in ("item", "tolist"):
+        if self.refuses_pointers and operator.lends_memory:
             raise UsesPointers
         if self.mutes_dropout:
             args, kwargs = operators.without_dropout(operator, args, kwargs)
@@ -175,17 +171,30 @@ class Sandbox(Listener):
             args, kwargs = map_tensors(self.replaced, (args, kwargs))
         tensors = tensors_in((args, kwargs))
         with private.without_function_modes(), private.without_dispatch_modes():
-            if not self._is_replay and (operator.random or operator.hand_written):
-                self._before_unseen_draws()
-            for generator in (each for each in (*args, *kwargs.values()) if isinstance(each, torch.Generator)):
-                self._streams.save(generator)
-            for tensor in operators.written_by(operator, args, kwargs):
-                self._log_write(tensor, rebinds=operator.name == "set_data")
+            self._log_effects(operator, args, kwargs)
         with devices.NO_AUTOCAST.entered() if self.mutes_autocast else nullcontext():
             result = function(*args, **kwargs)
         with private.without_function_modes(), private.without_dispatch_modes():
             self._note_outputs(tensors, result, operator.allocates)
         return result
+
+    def _on_attribute(self, operator: Operator, function: Any, args: Any, kwargs: Any) -> Any:
+        """A read or an assignment of a tensor's attribute, of which only `.grad` matters."""
+        if self.stand_in and private.in_backward() and function.__self__.__name__ == "grad":
+            args = (self.replaced(args[0]), *args[1:])
+        if operator.name == "set" and function.__self__.__name__ == "grad":
+            self._log_gradient(args[0])
+        return function(*args, **kwargs)
+
+    def _log_effects(self, operator: Operator, args: Any, kwargs: Any) -> None:
+        """Saves the generators and the tensors that this call is about to change."""
+        if not self._is_replay and (operator.random or operator.hand_written):
+            self._before_unseen_draws()
+        for argument in (*args, *kwargs.values()):
+            if isinstance(argument, torch.Generator):
+                self._streams.save(argument)
+        for tensor in operators.written_by(operator, args, kwargs):
+            self._log_write(tensor, rebinds=operator.name == "set_data")
 
     def on_kernel(self, proceed: Function, kernel: Any, args: Any, kwargs: Any) -> Any:
         if not self._is_replay:
