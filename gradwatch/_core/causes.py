@@ -13,6 +13,11 @@ SENTINEL = "sentinel"
 """The path of a NaN or Inf that was found without a comparison."""
 LONGEST_SOURCE = 200
 FLOAT16_REMEDY = "Keep the weights in float32 under autocast with a GradScaler, or use bfloat16."
+_REPEATS = {
+    True: "a repeat gives the same wrong value",
+    False: "a repeat did not show it: suspect the hardware, a race or uninitialised memory",
+    None: "",
+}
 
 
 @dataclass(frozen=True)
@@ -30,22 +35,27 @@ class Cause:
 
 
 def headline(step: int, rank: int | None, verdict: Fault) -> str:
-    return f"step {step}{'' if rank is None else f', rank {rank}'}: {verdict.parameter} {_symptom(verdict)}"
+    place = f"step {step}" if rank is None else f"step {step}, rank {rank}"
+    return f"{place}: {verdict.parameter} {_symptom(verdict)}"
 
 
 def _symptom(verdict: Fault) -> str:
-    gap, path = verdict.gap, verdict.path
     explained = "" if math.isnan(verdict.noise) else f"; rounding explains {percent(verdict.noise)}"
-    if path == "update":
+    if verdict.path == "update":
         return _update_symptom(verdict, explained)
-    if path == "weights":
+    if verdict.path == "weights":
         return "has another value than its copy"
-    if path == "applied":
-        path = "the slope of the job's loss"
+    return _gradient_symptom(verdict, explained)
+
+
+def _gradient_symptom(verdict: Fault, explained: str) -> str:
+    gap = verdict.gap
+    path = "the slope of the job's loss" if verdict.path == "applied" else verdict.path
     if verdict.kind == "nonfinite":
         return "has a NaN or infinite gradient"
     if verdict.kind == "zero":
-        return "gets no gradient" + f" (its norm is {gap.reference_norm:.3g} by {path})" * (gap.reference_norm > 0)
+        true_norm = f" (its norm is {gap.reference_norm:.3g} by {path})" if gap.reference_norm > 0 else ""
+        return f"gets no gradient{true_norm}"
     if verdict.kind == "sign_flip":
         return f"has the wrong sign (cosine {gap.cosine:.3f} against {path}{explained})"
     if verdict.kind == "scale":
@@ -81,10 +91,9 @@ def explanation(cause: Cause, verdict: Fault, others: int) -> list[str]:
     more = "1 more parameter" if others == 1 else f"{others} more parameters"
     opening = [f"first wrong in {where}"] if where else []
     if others:
-        opening.append(f"{more} follow{'s' * (others == 1)} from it" if where else f"{more} affected")
-    repeat = {True: "a repeat gives the same wrong value", False: "a repeat did not show it: suspect the hardware, "
-              "a race or uninitialised memory", None: ""}[verdict.persistent]  # fmt: skip
-    return [line for line in ("; ".join(opening), *cause.details, repeat) if line]
+        follow = "follows" if others == 1 else "follow"
+        opening.append(f"{more} {follow} from it" if where else f"{more} affected")
+    return [line for line in ("; ".join(opening), *cause.details, _REPEATS[verdict.persistent]) if line]
 
 
 def source_at(location: str | None) -> str | None:

@@ -128,7 +128,20 @@ class UpdateCheck:
             if any(each.rows for each in samples.values()):  # a square weight's preconditioner was cut with it
                 self._mixes_rows.add(type(optimizer))
             raise
-        result, findings = Result(), dict[str | None, list[Fault]]()
+        result = self._verdicts(optimizer, twin, trial, samples, is_all)
+        moved = math.hypot(*(norm(flatten(after[name].weight) - flatten(samples[name].weight)) for name in samples))
+        if size := math.hypot(*(norm(flatten(each.weight)) for each in samples.values())):
+            result.scalars["update_ratio"] = moved / size
+        healthy = {verdict.parameter for verdict in result.verdicts if isinstance(verdict, Passed)}
+        passed = {name: each for name, each in samples.items() if name in healthy}
+        result.add(self._lost_updates(optimizer, twin, passed, after, trial.expected))
+        return result
+
+    def _verdicts(
+        self, optimizer: Optimizer, twin: OptimizerCopy, trial: OptimizerTrial, samples: Samples, is_all: bool
+    ) -> Result:
+        result = Result()
+        findings: dict[str | None, list[Fault]] = {}  # by the key of the wrong state; None is the weight
         for name in samples:
             verdicts = trial.verdicts(name)
             part = next((key for key, verdict in verdicts.items() if verdict.kind), None)
@@ -145,14 +158,6 @@ class UpdateCheck:
                 self._checked_at[name] = -1
         for part, faults in findings.items():
             result.add(Result(list(faults), [Finding(faults, _cause(optimizer, part, samples[faults[0].parameter]))]))
-        moved = math.hypot(
-            *(norm(flatten(after[name].weight) - flatten(each.weight)) for name, each in samples.items())
-        )
-        if size := math.hypot(*(norm(flatten(each.weight)) for each in samples.values())):
-            result.scalars["update_ratio"] = moved / size
-        healthy = {verdict.parameter for verdict in result.verdicts if isinstance(verdict, Passed)}
-        passed = {name: each for name, each in samples.items() if name in healthy}
-        result.add(self._lost_updates(optimizer, twin, passed, after, trial.expected))
         return result
 
     def _coupled(self, optimizer: Optimizer, sample: Sample) -> list[Unchecked]:

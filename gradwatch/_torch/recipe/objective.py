@@ -107,7 +107,7 @@ class Objective:
             return
         functions = list(walk(root.grad_fn for root in roots))
         if self.probe is None:
-            losses = [loss for each in functions if (notes := tokens.notes_on(each)) for _, loss in notes.scores]
+            losses = [loss for each in functions for _, loss in tokens.notes_on(each).scores]
             if losses:
                 self.probe = Probe(tokens, min(losses, key=distance_from_next), self._turn)
                 self.probe.attach(functions, nodes, guard, undo)

@@ -98,14 +98,18 @@ class Probe:
 
     def _before(self, function: AutogradNode, live: Slots) -> None:
         notes = self.tokens.notes_on(function)
-        for number, loss in notes.scores if notes else ():
+        for number, loss in notes.scores:
             if loss is self.loss and self.target is None and (gradient := live[number]) is not None:
                 self._start(gradient, function, number)
         if not (flows := self._flows.get(function)):
             return
-        for number, lookup in notes.embeds if notes else ():
+        for number, lookup in notes.embeds:
             if lookup is self.loss.lookup and number in flows:
                 self.arrivals.append(self._visit(None, flows[number].visits, flows[number].gradient))
+        self._stop_if_impassable(function, live)
+
+    def _stop_if_impassable(self, function: AutogradNode, live: Slots) -> None:
+        """The probe ends at an embedding, and waits at code that must not be called again."""
         if function.name() == "EmbeddingBackward0":
             del self._flows[function]
         elif not is_torchs_own(function) or hasattr(function, "variable"):

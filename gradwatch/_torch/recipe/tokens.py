@@ -72,8 +72,9 @@ class Tokens:
         self._losses = 0
         self._key = object()
 
-    def notes_on(self, function: AutogradNode) -> Notes | None:
-        return private.notes_on(function).get(self._key)
+    def notes_on(self, function: AutogradNode) -> Notes:
+        notes: Notes = private.notes_on(function).get(self._key) or Notes()
+        return notes
 
     def _note(self, tensor: Tensor) -> Notes:
         assert tensor.grad_fn is not None
