@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradwatch._core.patch import patch
 from gradwatch._torch import private
+from gradwatch._torch.capture.attribution import as_called_from
 from gradwatch._torch.capture.observers import hidden_from_observers
 from gradwatch._torch.operators import Operator, operator_of
 
@@ -46,8 +47,9 @@ class Listener(TorchFunctionMode):
     runs_eagerly = False
     """Whether compiled code is to run in eager mode, with this listener on."""
 
-    def on_operator(self, operator: Operator, function: Function, args: Any, kwargs: Any) -> Any:
-        return function(*args, **kwargs)
+    def on_operator(self, proceed: Function, operator: Operator, function: Function, args: Any, kwargs: Any) -> Any:
+        """Call `proceed` now, so that a warning names the caller's line. `function` is for running it again."""
+        return proceed(*args, **kwargs)
 
     def on_kernel(self, proceed: Function, kernel: Any, args: Any, kwargs: Any) -> Any:
         """`kernel` is a scripted function, or the function behind a `torch.func` transform."""
@@ -66,16 +68,18 @@ class Listener(TorchFunctionMode):
     def exit_region(self, frame: FrameType) -> None: ...
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         # `torch.jit.trace` notes the line that calls an operator, and needs the same one with and without gradients.
         if torch.compiler.is_compiling() or private.is_jit_tracing():
-            return func(*args, **kwargs or {})
+            return func(*args, **kwargs)
         try:
-            return self._handle(func, types, args, kwargs or {}) if self.is_open else func(*args, **kwargs or {})
+            proceed = as_called_from(sys._getframe(1), func)
+            return self._handle(proceed, func, types, args, kwargs) if self.is_open else proceed(*args, **kwargs)
         finally:
             if not self.is_open:
                 _tidy_after_handler(self)
 
-    def _handle(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def _handle(self, proceed: Function, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         operator = operator_of(func)
         if operator.name in ("backward", "grad"):
             _thread.callers.append(self)
@@ -86,7 +90,7 @@ class Listener(TorchFunctionMode):
         if operator.unfolds and set(types) <= {torch.Tensor, torch.nn.Parameter} and (unfolded := _unfolded(func)):
             with self.listening():
                 return unfolded(*args, **kwargs)
-        return self.on_operator(operator, func, args, kwargs)
+        return self.on_operator(proceed, operator, func, args, kwargs)
 
     def open(self, on_top: bool = False) -> None:
         """Starts listening on this thread. By default it goes below the user's modes, which may leave first."""
@@ -384,7 +388,9 @@ def _hide_from_fast_paths() -> Callable[[], None]:
 
 
 def _has_torch_function(original: Function, values: Any, /) -> Any:
-    if torch.compiler.is_compiling() or not sys._getframe(2).f_globals["__name__"].startswith("torch.nn.modules"):
+    if torch.compiler.is_compiling():
+        return original(values)
+    if not str(sys._getframe(2).f_globals.get("__name__")).startswith("torch.nn.modules"):
         return original(values)
     stack = private.function_modes()
     try:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from gradwatch._torch import private
+from gradwatch._torch.capture.attribution import without_own_warnings
 
 Hook = Callable[..., Any]
 
@@ -25,8 +26,8 @@ class _Muted:
 
 @contextmanager
 def hidden_from_observers() -> Iterator[None]:
-    """From dispatch modes, hooks for saved tensors, global hooks and anomaly detection."""
-    with ExitStack() as stack:
+    """From dispatch modes, hooks for saved tensors, global hooks, anomaly detection and the display of warnings."""
+    with without_own_warnings(), ExitStack() as stack:
         stack.callback(private.set_dispatch_modes, private.dispatch_modes())
         private.set_dispatch_modes([])
         stack.enter_context(private.without_saved_tensor_hooks())

@@ -39,7 +39,7 @@ from gradwatch._torch.recording import Kind, Leak, Node, Recording
 from gradwatch._torch.tensors import distinct, is_ordinary, is_recordable, tensors_in
 
 # What cannot be timed from inside: an operator's way through the mode, and lifting the patches for compiled code.
-SECONDS_TO_HEAR = 5e-6
+SECONDS_TO_HEAR = 1e-5
 SECONDS_FOR_REGION = 3e-4
 
 
@@ -150,26 +150,27 @@ class Recorder(Listener):
         if self._pass:
             self._pass.drop_gradients()
 
-    def on_operator(self, operator: Operator, function: Function, args: Any, kwargs: Any) -> Any:
-        result = self._run_operator(operator, function, args, kwargs)
+    def on_operator(self, proceed: Function, operator: Operator, function: Function, args: Any, kwargs: Any) -> Any:
+        result = self._run_operator(partial(proceed, *args, **kwargs), operator, function, args, kwargs)
         if self._scope.objective and self.is_open and not (self._busy or self._kernel or self.paused):
             self._scope.objective.on_operator(self.nodes, self._guard, operator, args, kwargs, result)
         return result
 
-    def _run_operator(self, operator: Operator, function: Function, args: Any, kwargs: Any) -> Any:
+    def _run_operator(
+        self, live: Callable[[], Any], operator: Operator, function: Function, args: Any, kwargs: Any
+    ) -> Any:
         if self._busy:
-            return function(*args, **kwargs)
+            return live()
         self._charge(SECONDS_TO_HEAR)
         if self._stretch.seconds > self.patience and not (self._kernel or self._pass):
             self._give_up_if_hopeless()
         if not self.is_open or self._is_irrelevant(operator, kwargs) or self.paused:
-            return function(*args, **kwargs)
+            return live()
         if operator.hand_written and self._kernel is None:
-            return self._record_kernel(partial(function, *args, **kwargs), operator.name, function, (args, kwargs))
+            return self._record_kernel(live, operator.name, function, (args, kwargs))
         if operator.family == "matmul" and self._kernel is None and (wrapper := self._guard(_wrapper_among, args)):
-            name = f"{wrapper}::{operator.name}"
-            return self._record_kernel(partial(function, *args, **kwargs), name, function, (args, kwargs))
-        return self._record(operator, function, args, kwargs, lambda: function(*args, **kwargs))
+            return self._record_kernel(live, f"{wrapper}::{operator.name}", function, (args, kwargs))
+        return self._record(operator, function, args, kwargs, live)
 
     def _is_irrelevant(self, operator: Operator, kwargs: Any) -> bool:
         """Whether it can neither make a gradient nor change a value that has been recorded."""

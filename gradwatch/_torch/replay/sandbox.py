@@ -158,9 +158,9 @@ class Sandbox(Listener):
             self._made_inside[stand_in] = None
         return stand_in
 
-    def on_operator(self, operator: Operator, function: Function, args: Any, kwargs: Any) -> Any:
+    def on_operator(self, proceed: Function, operator: Operator, function: Function, args: Any, kwargs: Any) -> Any:
         if operator.name in ("get", "set"):
-            return self._on_attribute(operator, function, args, kwargs)
+            return proceed(*self._before_attribute(operator, function, args), **kwargs)
         if operator.communicates and self._is_replay:
             raise Communicates
         if self.refuses_pointers and operator.lends_memory:
@@ -173,18 +173,18 @@ class Sandbox(Listener):
         with private.without_function_modes(), private.without_dispatch_modes():
             self._log_effects(operator, args, kwargs)
         with devices.NO_AUTOCAST.entered() if self.mutes_autocast else nullcontext():
-            result = function(*args, **kwargs)
+            result = proceed(*args, **kwargs)
         with private.without_function_modes(), private.without_dispatch_modes():
             self._note_outputs(tensors, result, operator.allocates)
         return result
 
-    def _on_attribute(self, operator: Operator, function: Any, args: Any, kwargs: Any) -> Any:
-        """A read or an assignment of a tensor's attribute, of which only `.grad` matters."""
+    def _before_attribute(self, operator: Operator, function: Any, args: Any) -> Any:
+        """Returns the arguments for a read or an assignment of a tensor's attribute. Only `.grad` matters."""
         if self.stand_in and private.in_backward() and function.__self__.__name__ == "grad":
             args = (self.replaced(args[0]), *args[1:])
         if operator.name == "set" and function.__self__.__name__ == "grad":
             self._log_gradient(args[0])
-        return function(*args, **kwargs)
+        return args
 
     def _log_effects(self, operator: Operator, args: Any, kwargs: Any) -> None:
         """Saves the generators and the tensors that this call is about to change."""
