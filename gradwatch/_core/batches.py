@@ -1,8 +1,8 @@
 """Remembers hashes of a run's batches, in bounded room, to notice a resume that goes over them again."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from gradwatch._core.records import Notice
 from gradwatch._core.stages import RULED_OUT
@@ -26,14 +26,22 @@ def hash_of(values: Sequence[Sequence[float]]) -> int:
     return hash(tuple(map(tuple, values))) & 2**48 - 1
 
 
+class Epoch(NamedTuple):
+    """One that a data loader is in the middle of."""
+
+    position: Hashable
+    """It changes with each batch that the loader gives."""
+    steps: float
+
+
 class BatchHistory:
     """It hashes ever fewer steps as a run goes on, and all of them just after a resume, so a replay meets some."""
 
-    def __init__(self, epoch_lengths: Callable[[], Iterable[float]]) -> None:
-        """`epoch_lengths` gives those of the job's data loaders, in steps."""
+    def __init__(self, open_epochs: Callable[[], set[Epoch]]) -> None:
         self.examined: str | None = None
         """Once known, for the table of what was examined."""
-        self._epoch_lengths = epoch_lengths
+        self._open_epochs = open_epochs
+        self._epochs_at_first_repeat: set[Epoch] = set()
         self._steps: dict[int, int] = {}
         self._spacing = USUAL_SPACING
         self._first_step: int | None = None
@@ -65,6 +73,8 @@ class BatchHistory:
         if len(self._repeats) >= REPEATS or is_reused:
             return None
         if (earlier := self._steps.get(batch, step)) != step:
+            if not self._repeats and step in self._after_resume:
+                self._epochs_at_first_repeat = self._open_epochs()
             self._repeats.append((step, earlier))
             return self._judge() if len(self._repeats) == REPEATS else None
         self._keep(step, batch)
@@ -85,8 +95,7 @@ class BatchHistory:
         if not all(step in self._after_resume and step - earlier == lag for step, earlier in self._repeats):
             return None
         resumed_at = self._after_resume.start
-        epochs = {rounded(length) for length in self._epoch_lengths() for rounded in (math.floor, math.ceil)} - {0}
-        if resumed_at - lag < (self._first_step or 0) or any(lag % length == 0 for length in epochs):
+        if resumed_at - lag < (self._first_step or 0) or self._is_whole_epochs(lag):
             self.examined = RULED_OUT  # the data has come to its end
             return None
         text = (
@@ -96,6 +105,12 @@ class BatchHistory:
             "loader's position, or seed it by the step."
         )
         return Notice(text, "repeated_data", key="repeated_data")
+
+    def _is_whole_epochs(self, steps: int) -> bool:
+        """Of a loader that has moved with the training. One for validation would excuse any multiple of its length."""
+        moving = self._open_epochs() - self._epochs_at_first_repeat
+        lengths = {rounded(epoch.steps) for epoch in moving for rounded in (math.floor, math.ceil)}
+        return any(steps % length == 0 for length in lengths if length)
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -1,7 +1,7 @@
 """Finds objects that nothing hands to gradwatch, such as schedulers and data loaders."""
 
 import gc
-from collections.abc import Iterator, Sized
+from collections.abc import Sized
 from contextlib import suppress
 from typing import TypeVar
 
@@ -15,7 +15,8 @@ def instances_of(kind: type[Kind]) -> list[Kind]:
     return [each for each in gc.get_objects() if issubclass(type(each), kind)]
 
 
-def lengths_of(kind: type[Sized]) -> Iterator[int]:
-    for each in instances_of(kind):
-        with suppress(NotCheckable), foreign("its length"):  # a stream has none
-            yield len(each)
+def length_of(loader: Sized) -> int:
+    """Zero for a stream, which has none."""
+    with suppress(NotCheckable), foreign("its length"):
+        return len(loader)
+    return 0

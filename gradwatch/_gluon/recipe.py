@@ -11,7 +11,6 @@ import mxnet as mx
 
 from gradwatch._core import resume
 from gradwatch._core.batches import HASHED_TENSORS, HASHED_VALUES, BatchHistory, hash_of
-from gradwatch._core.instances import lengths_of
 from gradwatch._core.modes import UPDATES_IN_EVAL, lost_train_mode
 from gradwatch._core.monitor import Monitor
 from gradwatch._core.patch import patch
@@ -21,6 +20,7 @@ from gradwatch._core.resume import Fingerprints, ModelComparison
 from gradwatch._core.stages import RULED_OUT
 from gradwatch._gluon import arrays
 from gradwatch._gluon.capture import private
+from gradwatch._gluon.capture.loaders import open_epochs
 from gradwatch._gluon.capture.private import Array, Block, Trainer
 
 _NOT_IN_GLUON = (
@@ -42,7 +42,7 @@ class Recipe:
         self._trainer = trainer
         self._monitor = monitor
         self._blocks = private.block_names(net)
-        self._history = BatchHistory(partial(lengths_of, mx.gluon.data.DataLoader))
+        self._history = BatchHistory(open_epochs)
         self._step = 0
         self._samples: list[Array] = []
         self._unread: tuple[int, list[Array]] | None = None

@@ -8,7 +8,7 @@ from gradwatch._core.batches import MOST_BATCHES, BatchHistory
 
 
 def run(steps, batch_at, state=None):
-    history = BatchHistory(list)
+    history = BatchHistory(set)
     if state:
         history.load_state_dict(state)
     wanted = [history.note(step, batch_at(step)) for step in steps if history.wants(step)]

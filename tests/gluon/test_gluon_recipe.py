@@ -81,6 +81,17 @@ def test_a_resume_that_replays_batches():
     assert said.startswith("repeated_data: ") and "at steps 8, 9, 10 as at steps 2, 3, 4" in said
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_only_the_loader_that_feeds_the_training_explains_a_replay(workers):
+    loader = gluon.data.DataLoader(DATA[:8].reshape(64, 6), 8, num_workers=workers, thread_pool=True)
+    job(loader)
+    half_read = iter(loader)
+    next(half_read)
+    assert job(DATA[:4], ("net", "trainer", "watch")).startswith("repeated_data: ")
+    job(loader)
+    assert not job(loader, ("net", "trainer", "watch"))
+
+
 @pytest.mark.parametrize("hybrid", [False, True])
 def test_a_lost_train_mode(hybrid):
     said = job(DATA[:8], train_mode=lambda index: index < 4, hybrid=hybrid)

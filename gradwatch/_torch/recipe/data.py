@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils.data import DataLoader
 
-from gradwatch._core.batches import HASHED_TENSORS, BatchHistory, hash_of, stride_for
+from gradwatch._core.batches import HASHED_TENSORS, BatchHistory, Epoch, hash_of, stride_for
 from gradwatch._core.checks import Result
-from gradwatch._core.instances import lengths_of
+from gradwatch._core.instances import length_of
 from gradwatch._core.monitor import Monitor
 from gradwatch._core.records import Notice, list_names
 from gradwatch._core.stages import RULED_OUT
@@ -21,6 +20,7 @@ from gradwatch._torch.recipe.fingerprints import fingerprints_of
 from gradwatch._torch.recipe.follower import FirstCall, Numbers, RecipeFollower
 from gradwatch._torch.recipe.loss import losses_among
 from gradwatch._torch.recipe.modes import drops_out
+from gradwatch._torch.recipe.private import loaders_in_use
 from gradwatch._torch.trace.calls import data_in
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class _Rank:
 class Data(RecipeFollower):
     def __init__(self, model: Model, monitor: Monitor) -> None:
         super().__init__(model, monitor)
-        self._history = BatchHistory(self._epoch_lengths)
+        self._history = BatchHistory(self._open_epochs)
         self._first_call = FirstCall(model, monitor, self._take)
         self._step = 0
         self._updates = 0
@@ -56,8 +56,12 @@ class Data(RecipeFollower):
         if self._exchange:
             monitor.note_examined({"same_data": f"not every rank was seen to call the model in {SHARED_STEPS} steps"})
 
-    def _epoch_lengths(self) -> list[float]:
-        return [length / passes for length in lengths_of(DataLoader) for passes in (1, self._most_passes)]
+    def _open_epochs(self) -> set[Epoch]:
+        return {
+            Epoch(position, length_of(loader) / passes)
+            for loader, position in loaders_in_use()
+            for passes in (1, self._most_passes)
+        }
 
     def state_dict(self) -> dict[str, Any]:
         self._read(waits=True)

@@ -1,5 +1,6 @@
 """The private torch APIs of this package. The tests in tests/torch_backend/recipe pin what they do."""
 
+from collections.abc import Hashable, Iterator
 from functools import cache
 from typing import Any
 
@@ -7,6 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.optim.lr_scheduler import LRScheduler, SequentialLR
+from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
+
+from gradwatch._core.instances import instances_of
 
 
 class _LastingHandles(dict[object, object]):
@@ -44,6 +48,17 @@ def saved_buffers(module: nn.Module) -> dict[str, Tensor]:
     """Its own that a `state_dict` holds."""
     named = module.named_buffers(recurse=False)
     return {name: buffer for name, buffer in named if name not in module._non_persistent_buffers_set}
+
+
+def loaders_in_use() -> Iterator[tuple[DataLoader[Any], Hashable]]:
+    """Each that has an iterator, with how far that has come."""
+    loaders = instances_of(DataLoader)
+    for iterator in instances_of(_BaseDataLoaderIter):
+        state = vars(iterator)  # another thread may be building it
+        for loader in loaders:
+            samplers = (vars(loader).get("batch_sampler"), vars(loader).get("sampler"))
+            if "_num_yielded" in state and any(each is state["_index_sampler"] for each in samplers):
+                yield loader, (id(iterator), state["_num_yielded"])
 
 
 def children_of_sequence(scheduler: LRScheduler) -> list[LRScheduler]:

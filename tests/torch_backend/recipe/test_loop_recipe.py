@@ -231,6 +231,14 @@ def test_a_resume_that_replays_batches(start):
     assert f"at steps 12, 13, 14 as at steps {start}, {start + 1}, {start + 2}" in message
 
 
+def test_a_loader_that_does_not_feed_the_training_excuses_no_replay():
+    idle = DataLoader(DATA[:1], batch_size=None)
+    half_read = iter(DataLoader(DATA[:4], batch_size=None))
+    next(half_read)
+    assert 12 % len(idle) == 12 % len(half_read) == 0
+    assert "went back by 12 steps" in resumed(after=DATA[:6])["repeated_data"]
+
+
 def test_data_that_comes_round_again():
     assert not resumed(before=DATA[:4].repeat(3, 1, 1))
     assert not resumed(before=DATA[:4].repeat(3, 1, 1), after=DATA[:4])
