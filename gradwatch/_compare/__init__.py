@@ -6,7 +6,7 @@ from statistics import median
 
 from gradwatch._compare.alignment import Alignment, align
 from gradwatch._compare.judge import Judge, Place
-from gradwatch._compare.result import RunComparison, label, share
+from gradwatch._compare.result import RunComparison, describe_distance, label
 from gradwatch._compare.settings import different_settings
 from gradwatch._core.records import list_names
 from gradwatch._core.summary import counted
@@ -58,31 +58,40 @@ def _compare(runs: tuple[str, str], a: Trace, b: Trace) -> RunComparison:
     if a.weights and b.weights and not alignment.parameters:
         note = "No weight of A is one of B's. Start both from the same weights."
         return RunComparison(runs, "incomparable", unaligned=alignment.unaligned, notes=[note])
-    judge = Judge(a, b, alignment)
-    places: list[Place] = []
-    first = None
-    notes = []
-    for index in range(min(len(a.updates), len(b.updates))):
-        new = judge.places(index)
-        places += new
-        if first := next((each for each in new if each.differs), None):
-            break
-        if (apart := median([each.distance for each in new if each.stage == "update"] or [0.0])) > APART:
-            notes.append(
-                f"Rounding alone sets the updates of step {new[-1].step} {share(apart)} apart, so no later one is "
-                "compared. Weights in 16 bits lose small steps, which can harm training."
-            )
-            break
+    places, notes = _measure(a, b, alignment)
+    first = next((each for each in places if each.differs), None)
     if first and first.stage == "weights" and not first.kind and _has_other_seed(a, alignment):
         position = places.index(first)
         first = places[position] = replace(first, kind="seeds")
-    has_gradients = any(each.stage == "gradient" and each.kind != "nonfinite" for each in places)
-    verdict = "differs" if first else "same"
-    if (first and first.kind == "masks") or not (first or has_gradients):
-        verdict = "incomparable"
     settings = different_settings(a, b, alignment, first)
     notes += [*_notes_on_places(places, first), *_notes_on_traces(a, b, alignment)]
-    return RunComparison(runs, verdict, first, settings, alignment.unaligned, notes, places)
+    return RunComparison(runs, _verdict(places, first), first, settings, alignment.unaligned, notes, places)
+
+
+def _measure(a: Trace, b: Trace, alignment: Alignment) -> tuple[list[Place], list[str]]:
+    """The places up to the first update that differs, and a note if rounding ends the comparison before that."""
+    judge = Judge(a, b, alignment)
+    places: list[Place] = []
+    for index in range(min(len(a.updates), len(b.updates))):
+        new = judge.places(index)
+        places += new
+        if any(each.differs for each in new):
+            break
+        apart = median([each.distance for each in new if each.stage == "update"] or [0.0])
+        if apart > APART:
+            note = (
+                f"Rounding alone sets the updates of step {new[-1].step} {describe_distance(apart)} apart, so no later "
+                "one is compared. Weights in 16 bits lose small steps, which can harm training."
+            )
+            return places, [note]
+    return places, []
+
+
+def _verdict(places: list[Place], first: Place | None) -> str:
+    if first:
+        return "incomparable" if first.kind == "masks" else "differs"
+    has_gradients = any(each.stage == "gradient" and each.kind != "nonfinite" for each in places)
+    return "same" if has_gradients else "incomparable"
 
 
 def _has_other_seed(trace: Trace, alignment: Alignment) -> bool:
@@ -101,7 +110,7 @@ def _notes_on_places(places: list[Place], first: Place | None) -> Iterator[str]:
                 yield f"The stage {stage} was not compared, since the traces have nothing of it in common."
         coarsest = max((each.explained for each in places if each.stage == "gradient"), default=0.0)
         if coarsest > COARSEST:
-            yield f"In a gradient, rounding may hide {share(coarsest)}. Run both in float32 to see more."
+            yield f"In a gradient, rounding may hide {describe_distance(coarsest)}. Run both in float32 to see more."
     if any(each.kind == "nonfinite" and not each.distance for each in places):
         yield "Where both runs have a NaN or an Inf, nothing was compared."
 

@@ -37,6 +37,7 @@ def parent_of(name: str) -> str:
 
 
 def align(a: Trace, b: Trace) -> Alignment:
+    """Pairs the parameters by their values where their names differ, then by name, and the rest by their order."""
     ours, theirs = _in_order_of_use(a), _in_order_of_use(b)
     pairs = {} if set(ours) == set(theirs) else _by_weights(a, b, ours, theirs)
     taken = set(pairs.values())
@@ -63,7 +64,9 @@ def _in_order_of_use(trace: Trace) -> list[str]:
             name = parent_of(name)
 
     def start_of(name: str) -> int:
-        return starts.get(name, 0) if name in starts or not name else start_of(parent_of(name))
+        while name and name not in starts:
+            name = parent_of(name)
+        return starts.get(name, 0)
 
     return sorted(trace.weights, key=lambda name: start_of(parent_of(name)))
 
@@ -85,8 +88,8 @@ def _match(a: Trace, b: Trace, name: str, other: str) -> Match:
     return transposed if transposed.agrees else straight
 
 
-def _by_weights(a: Trace, b: Trace, ours: list[str], theirs: list[str]) -> dict[str, str]:
-    """Zeros and ones agree with many. They go with the weight beside them, or by name, or else in order."""
+def _candidates(a: Trace, b: Trace, ours: list[str], theirs: list[str]) -> dict[str, list[str]]:
+    """For each of A's weights, those of B that have its values, the nearest first."""
     by_count = defaultdict(list)
     for other in theirs:
         by_count[math.prod(b.weights[other].shape)].append(other)
@@ -95,8 +98,14 @@ def _by_weights(a: Trace, b: Trace, ours: list[str], theirs: list[str]) -> dict[
         weight = a.weights[name]
         alike = by_count[math.prod(weight.shape)]
         alike = [each for each in alike if math.isclose(weight.values.size, b.weights[each].values.size, rel_tol=0.1)]
-        matches = [match for other in alike if (match := _match(a, b, name, other)).agrees]
-        candidates[name] = [match.other for match in sorted(matches, key=lambda match: match.distance)]
+        matches = sorted((_match(a, b, name, other) for other in alike), key=lambda match: match.distance)
+        candidates[name] = [match.other for match in matches if match.agrees]
+    return candidates
+
+
+def _by_weights(a: Trace, b: Trace, ours: list[str], theirs: list[str]) -> dict[str, str]:
+    """Zeros and ones agree with many. They go with the weight beside them, or by name, or else in order."""
+    candidates = _candidates(a, b, ours, theirs)
     pairs: dict[str, str] = {}
     owners: dict[str, str] = {}
     taken = set()

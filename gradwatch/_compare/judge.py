@@ -150,7 +150,9 @@ class Judge:
         theirs_by_call = {(each.module, each.is_input, each.call): each for each in self._b.activations.values()}
         states = self._a.random_state, self._b.random_state
         for ours in self._a.activations.values():
-            theirs = theirs_by_call.get((self._alignment.modules.get(ours.module), ours.is_input, ours.call))  # type: ignore[arg-type]
+            if ours.module not in self._alignment.modules:
+                continue
+            theirs = theirs_by_call.get((self._alignment.modules[ours.module], ours.is_input, ours.call))
             if theirs is None or (distance := _distance(ours, theirs)) is None:
                 continue
             name = parent_of(ours.module) if ours.is_input else ours.module
@@ -199,16 +201,18 @@ class Judge:
         pairs = self._gradient_pairs()
         least = _least_sizes(pairs, self._floor)
         inherited = min(self._inherited_by_gradients(forward), COARSEST_GRADIENT / MARGIN)
-        level = 0.0
-        of_long = 0.0
+        level = 0.0  # the largest distance so far that was rounding
+        level_of_long = 0.0  # a short gradient's distance says little about the others
         places = list(self._common_factor(pairs))
         for name, (ours, theirs) in pairs.items():
-            explained = MARGIN * (max(level if _is_short(ours) else of_long, inherited) + self._floor)
-            explained = explained if ours.size and theirs.size else min(explained, COARSEST_GRADIENT)
+            explained = MARGIN * (max(level if _is_short(ours) else level_of_long, inherited) + self._floor)
+            if not (ours.size and theirs.size):
+                explained = min(explained, COARSEST_GRADIENT)
             place = self._at_parameter("gradient", name, ours.distance(theirs, least[name]), explained)
             if not place.jumps:
                 level = max(level, place.distance)
-                of_long = of_long if _is_short(ours) else max(of_long, place.distance)
+                if not _is_short(ours):
+                    level_of_long = max(level_of_long, place.distance)
             places.append(_sized(place, ours, theirs))
         for name, (ours, theirs) in pairs.items():
             distance = ours.distance(theirs)
@@ -256,8 +260,8 @@ class Judge:
     def _explained_in_update(self, name: str, ours: Change, theirs: Change) -> float:
         carried = self._gradient_distances[name]
         optimizers = [str(each.settings.get("optimizer")).lower() for each in (ours, theirs)]
-        if not all(each.endswith(SMOOTH_OPTIMIZERS) for each in optimizers):
-            carried = math.sqrt(carried) + BFLOAT16_UNIT * bool(carried)
+        if carried and not all(each.endswith(SMOOTH_OPTIMIZERS) for each in optimizers):
+            carried = math.sqrt(carried) + BFLOAT16_UNIT
         a, b = self._traces
         unit = max(a.weights[name].unit, b.weights[self._alignment.parameters[name].other].unit, FLOAT32_UNIT)
         step = max(ours.weighted_step.size, theirs.weighted_step.size)
@@ -306,10 +310,11 @@ def _excuse_forward(forward: list[Place], gradients: list[Place]) -> list[Place]
     """Padding may hold anything, and a port may scale in another module. Neither changes what is learned."""
     agree = bool(gradients) and not any(each.jumps for each in gradients)
     largest = MARGIN * max(each.distance for each in gradients) if agree else math.inf
-    outputs: dict[str, float] = defaultdict(float)
+    outputs: dict[str, float] = defaultdict(float)  # a larger distance inside this module has come to nothing
     for each in forward:
         if not each.is_input:
-            outputs[each.name or ""] = max(outputs[each.name or ""], math.inf if each.jumps else HEALED * each.distance)
+            module = each.name or ""
+            outputs[module] = max(outputs[module], math.inf if each.jumps else HEALED * each.distance)
 
     def is_harmless(place: Place) -> bool:
         name = place.labels[0] if place.labels else ""

@@ -1,15 +1,13 @@
 """`gradwatch compare --html`: each stage in the order of its computation, with a bar for each distance."""
 
 import math
-from importlib.resources import files
 from itertools import groupby
 
 from gradwatch._compare.judge import Place
-from gradwatch._compare.result import RunComparison, label, share
-from gradwatch._reporting.page.markup import Markup, tag
+from gradwatch._compare.result import RunComparison, describe_distance, label
+from gradwatch._reporting.page.markup import Markup, document, section, tag
 
 SMALLEST = 1e-8
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _TONES = {"same": "good", "differs": "bad", "incomparable": "doubtful"}
 _LEGEND = (
     "Each bar is a distance, on a logarithmic scale from 1e-8 to 200%. The grey behind it is what rounding explains. "
@@ -33,30 +31,17 @@ summary { font-weight: 600; }
 
 
 def render(result: RunComparison) -> str:
-    style = files("gradwatch._reporting.page").joinpath("style.css").read_text("utf-8") + _STYLE
-    head = [
-        tag("meta", charset="utf-8"),
-        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
-        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"gradwatch: {result.headline}"),
-        tag("style", Markup(style)),
-    ]
     runs = [tag("p", f"{side}: {run}", class_="note") for side, run in zip("AB", result.runs, strict=True)]
     jump = tag("p", tag("a", "Go to the first difference", href="#first")) if result.first else None
     stages = [_stage(list(group), result) for _, group in groupby(result.places, lambda each: (each.step, each.stage))]
     body = [
         tag("header", runs, tag("h1", result.headline), [tag("p", line) for line in result.explanation], jump),
-        _section("Settings that differ, likeliest cause first", _table(result.setting_rows(), "settings")),
-        _section("Notes", tag("ul", [tag("li", each) for each in result.remarks]) if result.remarks else None),
-        _section("Stages", _table(result.stage_rows(), "stages")),
-        _section("Distances", [tag("p", _LEGEND, class_="note"), *stages] if stages else None),
+        section("Settings that differ, likeliest cause first", _table(result.setting_rows(), "settings")),
+        section("Notes", tag("ul", [tag("li", each) for each in result.remarks]) if result.remarks else None),
+        section("Stages", _table(result.stage_rows(), "stages")),
+        section("Distances", stages, _LEGEND),
     ]
-    page = tag("html", tag("head", head), tag("body", body, class_=_TONES[result.verdict]), lang="en")
-    return f"<!doctype html>\n{page}\n"
-
-
-def _section(title: str, content: Markup | list[Markup] | None) -> Markup | None:
-    return tag("section", tag("h2", title), content) if content else None
+    return document(result.headline, tag("body", body, class_=_TONES[result.verdict]), _STYLE)
 
 
 def _table(rows: list[list[str]], kind: str) -> Markup | None:
@@ -73,15 +58,20 @@ def _stage(places: list[Place], result: RunComparison) -> Markup:
     heading = tag("tr", [tag("th", each) for each in (*names, "distance", "")])
     rows = [_row(each, len(names), each is result.first) for each in places]
     summary = tag("summary", f"Step {start.step}: {start.stage}")
-    return tag("details", summary, tag("table", heading, rows, class_="places"), **({"open": ""} if is_open else {}))
+    return tag("details", summary, tag("table", heading, rows, class_="places"), open="" if is_open else None)
 
 
 def _row(place: Place, sides: int, is_first: bool) -> Markup:
     bar = tag("div", tag("i", style=_width(place.explained)), tag("b", style=_width(place.distance)), class_="bar")
     names = [tag("td", label(place, side), title=place.locations[side] or "") for side in range(sides)]
-    kind = "harmless" if place.is_harmless else "differs" if place.differs else "rounding"
-    marks = {"id": "first"} if is_first else {}
-    return tag("tr", names, tag("td", share(place.distance)), tag("td", bar), class_=kind, **marks)
+    cells = [*names, tag("td", describe_distance(place.distance)), tag("td", bar)]
+    return tag("tr", cells, class_=_css_class(place), id="first" if is_first else None)
+
+
+def _css_class(place: Place) -> str:
+    if place.is_harmless:
+        return "harmless"
+    return "differs" if place.differs else "rounding"
 
 
 def _width(distance: float) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from gradwatch._compare.judge import Place
 from gradwatch._compare.settings import DifferentSetting
+from gradwatch._core.causes import percent
 from gradwatch._core.records import list_names
 from gradwatch._core.summary import counted
 from gradwatch._reporting.text import printable, shortened
@@ -70,7 +71,8 @@ class RunComparison:
         if self.verdict == "incomparable":
             return "The runs cannot be compared"
         steps = sorted({each.step for each in self.places})
-        return f"The runs are the same up to rounding at step{'s' * (len(steps) > 1)} {', '.join(map(str, steps))}"
+        noun = "steps" if len(steps) > 1 else "step"
+        return f"The runs are the same up to rounding at {noun} {', '.join(map(str, steps))}"
 
     @property
     def explanation(self) -> list[str]:
@@ -81,7 +83,8 @@ class RunComparison:
         advice = ADVICE[first.kind or ("input" if first.is_input else first.stage)]
         lines = [advice.format(a=a, b=b, ratio=b / a if a else float("inf"), label=label(first))]
         if first.stage != "data":
-            lines.append(f"distance {share(first.distance)}, where rounding explains up to {share(first.explained)}")
+            explained = describe_distance(first.explained)
+            lines.append(f"distance {describe_distance(first.distance)}, where rounding explains up to {explained}")
         return lines + [f"in {side}: {each}" for side, each in zip("AB", first.locations, strict=True) if each]
 
     @property
@@ -97,7 +100,7 @@ class RunComparison:
             is_last = any(each is self.first for each in places)
             nearest = max(places, key=lambda each: (not each.is_harmless, each.distance / (each.explained or 1)))
             shown = self.first if self.first and is_last else nearest
-            numbers = [share(shown.distance), share(shown.explained)]
+            numbers = [describe_distance(shown.distance), describe_distance(shown.explained)]
             if stage == "data":
                 numbers = ["other rows" if shown.distance else "same rows", ""]
             where = label(shown) if shown.distance and stage not in ("data", "loss") else ""
@@ -107,7 +110,7 @@ class RunComparison:
         return rows if self.places else []
 
     def setting_rows(self) -> list[list[str]]:
-        rows = [[each.name, *("none" if v is None else str(v) for v in (each.a, each.b))] for each in self.settings]
+        rows = [[each.name, _setting_text(each.a), _setting_text(each.b)] for each in self.settings]
         return [["setting", "A", "B"], *rows] if rows else []
 
     def as_json(self) -> dict[str, Any]:
@@ -147,12 +150,16 @@ def label(place: Place, side: int = 0) -> str:
     return "a common factor" if place.kind == "factor" else f"the {place.stage}"
 
 
-def share(distance: float) -> str:
+def describe_distance(distance: float) -> str:
     if distance > 2:  # no distance is larger
         return "anything"
     if distance >= 1e-4:
-        return f"{distance:.0%}" if distance >= 0.1 else f"{100 * distance:.2g}%"
+        return percent(distance)
     return f"{distance:.0e}" if distance else "0"
+
+
+def _setting_text(value: object) -> str:
+    return "none" if value is None else str(value)
 
 
 def _table(rows: list[list[str]]) -> list[str]:

@@ -1,6 +1,5 @@
 """The settings in which two runs differ, likeliest cause first."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -31,13 +30,15 @@ class DifferentSetting:
 
 def different_settings(a: Trace, b: Trace, alignment: Alignment, first: Place | None) -> list[DifferentSetting]:
     """One that differs alike in many modules or parameters is listed once."""
-    holders: dict[tuple[str, Setting, Setting, str], list[str]] = defaultdict(list)
+    holders: dict[tuple[str, Setting, Setting, str], list[str]] = {}
     seen = set()
     for holder, when, ours, theirs in _tables(a, b, alignment):
         for key in {**ours, **theirs}:
             if ours.get(key) != theirs.get(key) and (holder, key) not in seen:
                 seen.add((holder, key))
-                holders[key, ours.get(key), theirs.get(key), when] += [holder] if holder else []
+                names = holders.setdefault((key, ours.get(key), theirs.get(key), when), [])
+                if holder:
+                    names.append(holder)
     ranked = sorted(holders.items(), key=lambda pair: _rank(pair[0][0], pair[1], first))
     return [
         DifferentSetting(f"{key} of {list_names(names, 1)}{when}" if names else f"{key}{when}", ours, theirs)
@@ -46,6 +47,7 @@ def different_settings(a: Trace, b: Trace, alignment: Alignment, first: Place | 
 
 
 def _tables(a: Trace, b: Trace, alignment: Alignment) -> Iterator[tuple[str, str, Settings, Settings]]:
+    """What holds the settings, the words for their step, and the settings in each run. The job's have no holder."""
     yield "", "", a.settings, b.settings
     yield "", "", {"backward passes": a.updates[0].passes}, {"backward passes": b.updates[0].passes}
     for name, other in alignment.modules.items():

@@ -20,7 +20,9 @@ from gradwatch._reporting.events import Picture
 from gradwatch._reporting.heat_map import COLOURS, LEGEND, UNCHECKED, WRONG, Grid
 from gradwatch._reporting.text import printable, row_label, shortened
 
-INK, RULE, FAINT = "#24292f", "#8c959f", "#e4e7eb"
+INK = "#24292f"
+RULE = "#8c959f"
+FAINT = "#e4e7eb"
 TONES = {"bad": "#c62828", "doubtful": "#9a6700", "good": "#1a7f37"}
 MOST_ROWS = 32
 HEADROOM_BYTES = 16 * 2**20  # more than the largest picture needs
@@ -92,7 +94,8 @@ def verdict_card(tone: str, title: str, facts: Sequence[str], grid: Grid | None,
     sheet.pen.rectangle((0, 0, 620, top), TONES[tone])
     for number, line in enumerate(lines):
         bold(20, 32 + 40 * number, line, size=32, colour="white")
-    for number, line in enumerate([line for fact in facts for line in _wrapped(fact, 24)][: (268 - top) // 32]):
+    fact_lines = [line for fact in facts for line in _wrapped(fact, 24)]
+    for number, line in enumerate(fact_lines[: (268 - top) // 32]):  # as many as fit above the strip
         bold(20, top + 28 + 32 * number, line)
     if grid:  # unlike a curve, it shows a lone alert whatever the smoothing
         columns = grid.cells.shape[1]
@@ -119,8 +122,11 @@ def heat_map(whole: Grid) -> Picture:
     grid = whole.folded(MOST_ROWS)
     rows, columns = grid.cells.shape
     labels = [row_label(*row) for row in grid.rows]
-    row_height, column_width = 18 if rows > 12 else 26, 640 // columns
-    left, top, width = 24 + max(map(_width, labels)), 40, columns * column_width
+    row_height = 18 if rows > 12 else 26
+    column_width = 640 // columns
+    left = 24 + max(map(_width, labels))
+    top = 40
+    width = columns * column_width
     bottom = top + rows * row_height
     sheet = _Sheet(left + 700, bottom + 84)
     sheet.text(left, 20, "Worst finding in each layer", size=16)
@@ -151,7 +157,9 @@ def scatter(verdict: Fault, step: int) -> Picture:
     # Each axis has its own range, or a gradient that is 20,000 times too large would show as a vertical line.
     range_y, range_x = (float(np.abs(side).max(initial=0)) for side in (live, reference))
     range_y, range_x = range_y or range_x or 1.0, range_x or range_y or 1.0
-    middle_x, middle_y, half, span = 290, 240, 180, 165
+    middle_x, middle_y = 290, 240
+    half = 180  # of the frame's side
+    span = 165  # from the middle to the largest value
     quantity = "update" if verdict.path == "update" else "gradient"
     sheet = _Sheet(520, 490)
     side = _Sheet(2 * half, 24)

@@ -11,7 +11,8 @@ MOST_URGENT = 8
 
 class DrawingTimes:
     def __init__(self, started: float) -> None:
-        self._started = self._last_drawn = started
+        self._started = started
+        self._last_drawn = started
         self._due = started + ROUTINE_SECONDS
         self._urgent = 0
 
@@ -26,7 +27,8 @@ class DrawingTimes:
         """After a yes, the answer is no until `drawn`, so a drawing that fails is not tried at every step."""
         if now < self._due:
             return False
-        self._last_drawn, self._due = now, math.inf
+        self._last_drawn = now
+        self._due = math.inf
         return True
 
     def drawn(self, seconds: float) -> None:

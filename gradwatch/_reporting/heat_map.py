@@ -14,7 +14,10 @@ from gradwatch._numerics.verdict import Compared
 MOST_COLUMNS = 96
 
 # A cell holds the highest of these levels. Those from 1 to 9 mean "right", and are ever nearer an alert.
-UNCHECKED, EXCUSED, WRONG, NONFINITE = 0, 10, 11, 12
+UNCHECKED = 0
+EXCUSED = 10
+WRONG = 11
+NONFINITE = 12
 COLOURS = (
     "#ffffff",
     *("#b9dcea", "#a8d0e3", "#96c5dc", "#85b9d4", "#74aecd", "#63a2c6", "#5296be", "#408bb7", "#2f7fb0"),
@@ -58,11 +61,15 @@ class Grid:
 
     def folded(self, most_rows: int) -> "Grid":
         """Neighbours share a row where there are too many. One with a finding bears the name of a layer that has it."""
-        share, worst = math.ceil(len(self.rows) / most_rows), self.cells.max(axis=1)
-        starts, rows = range(0, len(self.rows), share), []
+        layers_per_row = math.ceil(len(self.rows) / most_rows)
+        worst = self.cells.max(axis=1)
+        starts = range(0, len(self.rows), layers_per_row)
+        rows = []
         for start in starts:
-            group = worst[start : start + share]
-            rows.append((self.rows[start + (int(group.argmax()) if group.max() >= EXCUSED else 0)][0], len(group) - 1))
+            group = worst[start : start + layers_per_row]
+            offset = int(group.argmax()) if group.max() >= EXCUSED else 0
+            layer, _ = self.rows[start + offset]
+            rows.append((layer, len(group) - 1))
         return replace(self, rows=rows, cells=np.maximum.reduceat(self.cells, starts, axis=0))
 
     def with_findings(self) -> "Grid":
@@ -76,7 +83,8 @@ class HeatMap:
         self._row_of_parameter: dict[str, int] = {}
         self._cells = np.zeros((0, MOST_COLUMNS), np.uint8)
         self._first_step: int | None = None
-        self._steps_per_column, self._columns = 1, 0
+        self._steps_per_column = 1
+        self._columns = 0
 
     def declare(self, parameters: Iterable[str]) -> None:
         """Rows stand in the order in which they were first named."""
@@ -91,19 +99,20 @@ class HeatMap:
         while (column := max(step - self._first_step, 0) // self._steps_per_column) >= MOST_COLUMNS:
             merged = np.maximum(self._cells[:, 0::2], self._cells[:, 1::2])
             self._cells = np.hstack([merged, np.zeros_like(merged)])
-            self._steps_per_column, self._columns = 2 * self._steps_per_column, math.ceil(self._columns / 2)
+            self._steps_per_column *= 2
+            self._columns = math.ceil(self._columns / 2)
         self._columns = max(self._columns, column + 1)
         return column
 
     def mark(self, step: int, by_parameter: Mapping[str, int]) -> None:
         self.declare(by_parameter)
-        self._raise(step, [self._row_of_parameter[name] for name in by_parameter], list(by_parameter.values()))
+        self._keep_highest(step, [self._row_of_parameter[name] for name in by_parameter], list(by_parameter.values()))
 
     def add(self, grid: Grid) -> None:
         """Takes in the map of another attempt."""
         rows = self._rows([layer for layer, _ in grid.rows])
         for number, column in enumerate(grid.cells.T):
-            self._raise(grid.first_step + number * grid.steps_per_column, rows, column)
+            self._keep_highest(grid.first_step + number * grid.steps_per_column, rows, column)
 
     def grid(self) -> Grid | None:
         """A copy, with a row for each layer."""
@@ -119,6 +128,6 @@ class HeatMap:
             self._cells = np.pad(self._cells, ((0, added), (0, 0)))
         return rows
 
-    def _raise(self, step: int, rows: Sequence[int], to: Sequence[int]) -> None:
+    def _keep_highest(self, step: int, rows: Sequence[int], found: Sequence[int]) -> None:
         column = self.reach(step)
-        np.maximum.at(self._cells[:, column], np.array(rows, int), np.array(to, np.uint8))
+        np.maximum.at(self._cells[:, column], np.array(rows, int), np.array(found, np.uint8))

@@ -24,7 +24,8 @@ class _Stored:
 
 
 def encode(grid: Grid) -> bytes:
-    text, width = grid.cells.tobytes().translate(bytes.maketrans(_LEVELS, _SYMBOLS)).decode(), grid.cells.shape[1]
+    text = grid.cells.tobytes().translate(bytes.maketrans(_LEVELS, _SYMBOLS)).decode()
+    width = grid.cells.shape[1]
     cells = [text[start : start + width] for start in range(0, len(text), width)]
     return stored.encode(_Stored(grid.first_step, grid.steps_per_column, [layer for layer, _ in grid.rows], cells))
 

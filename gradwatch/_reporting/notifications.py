@@ -46,7 +46,9 @@ def validate(notify: object) -> None:
 
 
 def _urls(notify: object) -> list[str]:
-    entries = [] if notify is None else notify if isinstance(notify, list | tuple) else [notify]
+    if notify is None:
+        return []
+    entries = notify if isinstance(notify, list | tuple) else [notify]
     urls = []
     for position, entry in enumerate(entries, 1):
         if not isinstance(entry, str):
@@ -67,7 +69,9 @@ def _process_options() -> dict[str, Any]:
 
 class Notifier:
     def __init__(self, notify: object, location: str, report: Notify) -> None:
-        self._urls, self._location, self._report = _urls(notify), location, report
+        self._urls = _urls(notify)
+        self._location = location
+        self._report = report
         self._waiting: list[Alert] = []
         self._unlisted = 0
         self._quiet_until = -math.inf
@@ -102,9 +106,11 @@ class Notifier:
             self._reap(wait=True)
 
     def _send(self) -> None:
-        leads, unlisted, self._waiting, self._unlisted = self._waiting, self._unlisted, [], 0
+        leads = self._waiting
         causes = "\n\n".join("\n".join(printable_lines(lead.message)) for lead in leads)[:LONGEST_BODY]
-        more = f"\n\nand {counted(unlisted, 'more cause')}" if unlisted else ""
+        more = f"\n\nand {counted(self._unlisted, 'more cause')}" if self._unlisted else ""
+        self._waiting = []
+        self._unlisted = 0
         self._deliver(f"wrong gradients at step {leads[0].step}", causes + more)
 
     def _deliver(self, title: str, body: str) -> None:

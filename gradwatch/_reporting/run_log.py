@@ -43,21 +43,29 @@ class RunLog:
     ) -> None:
         """`kept_alerts` is the run's own list, which goes on growing."""
         self.location = str(folder)
-        self._summary, self._kept_alerts, self._report, self._mirror = summarise, kept_alerts, report, mirror
+        self._summary = summarise
+        self._kept_alerts = kept_alerts
+        self._report = report
+        self._mirror = mirror
         self._is_resumed = False
         self._attempt = f"{time.time():.6f}.{os.getpid()}"
         self._files = open_files(folder, report)
         self._events = events.EventFile(partial(self._files.append, events.FILE_NAME.format(self._attempt)))
         self._curves = Curves(self._events.scalars, self._mirror_scalars)
-        self._heat_map, self._drawing_times = heat_map.HeatMap(), DrawingTimes(time.monotonic())
+        self._heat_map = heat_map.HeatMap()
+        self._drawing_times = DrawingTimes(time.monotonic())
         self._notifier = Notifier(notify, self.location, report)
         self._trackers = Trackers(self._summarise, kept_alerts, report)
-        self._alert_tables, self._statuses = Thinning(DENSE_ALERT_TABLES), Thinning(DENSE_STATUSES)
-        self._tabled_step, self._tabled = -1, list[Alert]()
+        self._alert_tables = Thinning(DENSE_ALERT_TABLES)
+        self._statuses = Thinning(DENSE_STATUSES)
+        self._tabled_step = -1
+        self._tabled: list[Alert] = []
+        """Those in the last table of alerts."""
         self._step: int | None = None
         self._readings: list[tuple[int, Mapping[str, float]]] = []
         self._shown: tuple[str, int, int] | None = None
-        self._tending_due = self._summary_due = -math.inf
+        self._tending_due = -math.inf
+        self._summary_due = -math.inf
         with self._contained():
             self._events.layout(layout())
             self._write_summary()
@@ -72,7 +80,9 @@ class RunLog:
         with self._contained():
             self._curves.flush()
             self._curves = Curves(self._events.scalars, self._mirror_scalars)
-            self._tabled_step, self._tabled, self._step = -1, [], None
+            self._tabled_step = -1
+            self._tabled = []
+            self._step = None
             self._write_summary()
 
     def sentinel(self, step: int, values: Mapping[str, float]) -> None:
@@ -85,7 +95,7 @@ class RunLog:
 
     def suspicion(self, notice: Notice, is_new: bool) -> None:
         with self._contained():
-            step = self._step or 0 if notice.step is None else notice.step
+            step = notice.step if notice.step is not None else (self._step or 0)
             if notice.code == "spike":
                 self._curves.spike(step)
             if is_new:
@@ -181,12 +191,14 @@ class RunLog:
     def _write_alert_table(self, step: int, alerts: Sequence[Alert]) -> None:
         # As for curves: a second table for a step would replace the first, and one for an earlier step all since.
         if step > self._tabled_step:
-            self._tabled_step, self._tabled = step, []
+            self._tabled_step = step
+            self._tabled = []
         self._tabled += alerts
         self._events.html(self._tabled_step, "alerts", tables.alerts(self._tabled))
 
     def _write_status(self, step: int) -> None:
-        step, current = max(step, self._step or 0), self._summarise()
+        step = max(step, self._step or 0)
+        current = self._summarise()
         self._events.html(step, "status", tables.status(current, self._kept_alerts))
         if current.finished or _standing(current) != self._shown:  # lesser news waits for the next heat map
             self._write_card(step)
@@ -195,7 +207,8 @@ class RunLog:
         self._files.publish()
 
     def _write_card(self, step: int) -> None:
-        current, causes = self._summarise(), group_by_cause(self._kept_alerts)
+        current = self._summarise()
+        causes = group_by_cause(self._kept_alerts)
         tone = wording.tone(replace(current, finished=True))  # or a suspicion would not stand out while the run lasts
         words = tone, wording.headline(current, causes), wording.key_facts(current, causes)
         if self._step is not None:
@@ -229,7 +242,8 @@ class RunLog:
     @contextmanager
     def _contained(self) -> Iterator[None]:
         """Whatever is written comes after the readings that have waited."""
-        readings, self._readings = self._readings, []
+        readings = self._readings
+        self._readings = []
         with contained("writing the gradient norms", self._report):
             for step, values in readings:
                 self._reach(step)

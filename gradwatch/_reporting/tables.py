@@ -18,8 +18,12 @@ def alerts(found: Iterable[Alert]) -> str:
 
 def status(summary: Summary, found: Iterable[Alert]) -> str:
     groups = group_by_cause(found)
-    suspicions = [[_text(s["code"]), wording.occurrence(s), _lines(s["message"])] for s in summary.suspicions]
-    gaps = [[_text(some_of(g["parameters"][:3], g["count"])), _lines(g["reason"])] for g in wording.gaps(summary)]
+    suspicions = [
+        [_text(each["code"]), wording.occurrence(each), _lines(each["message"])] for each in summary.suspicions
+    ]
+    gaps = [
+        [_text(some_of(gap["parameters"][:3], gap["count"])), _lines(gap["reason"])] for gap in wording.gaps(summary)
+    ]
     return (
         f"<h3>{_text(wording.headline(summary, groups))}</h3><p>{_text(str(summary))}</p>{_causes(groups)}"
         + _table(["Suspicion", "When", "Message"], suspicions)
@@ -49,8 +53,10 @@ def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
         return ""
     head = "".join(f"<th>{heading}</th>" for heading in headings)
     body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows[:MOST_ROWS])
-    rest = f"<p>{counted(len(rows) - MOST_ROWS, 'more row')}: see <code>gradwatch report</code></p>"
-    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>{rest * (len(rows) > MOST_ROWS)}"
+    table = f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
+    if len(rows) > MOST_ROWS:
+        table += f"<p>{counted(len(rows) - MOST_ROWS, 'more row')}: see <code>gradwatch report</code></p>"
+    return table
 
 
 def _lines(text: str) -> str:

@@ -58,20 +58,27 @@ def _decode(content: bytes, source: str) -> Trace:
 
 
 def _built(value: Any, kind: Any) -> Any:
+    """The object of this annotated type that a JSON value stands for."""
     origin, arguments = get_origin(kind), get_args(kind)
     if kind is Sketch or (Sketch in arguments and origin is UnionType and value is not None):
         return _sketch(base64.b64decode(value, validate=True))
-    if not isinstance(value, dict if is_dataclass(kind) else kind if origin is UnionType else origin or _number(kind)):
+    if not isinstance(value, _json_type(kind)):
         raise TypeError(f"a {type(value).__name__} stands in the wrong place")
     if is_dataclass(kind):
         return kind(**{each.name: _built(value[each.name], each.type) for each in fields(kind)})  # type: ignore[operator]
     if origin is list:
         return [_built(each, arguments[0]) for each in value]
-    return {key: _built(each, arguments[1]) for key, each in value.items()} if origin is dict else value
+    if origin is dict:
+        return {key: _built(each, arguments[1]) for key, each in value.items()}
+    return value
 
 
-def _number(kind: Any) -> Any:
-    return int | float if kind is float else kind
+def _json_type(kind: Any) -> Any:
+    if is_dataclass(kind):
+        return dict
+    if kind is float:
+        return int | float
+    return get_origin(kind) if get_origin(kind) in (list, dict) else kind
 
 
 def _sketch(content: bytes) -> Sketch:

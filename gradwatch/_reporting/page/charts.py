@@ -11,7 +11,9 @@ from gradwatch._reporting.curves import ALERTS
 from gradwatch._reporting.heat_map import COLOURS, WRONG
 from gradwatch._reporting.page.markup import Markup, tag
 
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 490, 210, 52, 470, 16, 184
+WIDTH, HEIGHT = 490, 210
+LEFT, RIGHT = 52, 470
+TOP, BOTTOM = 16, 184
 DOTTED_POINTS = 80
 DECADES = 14  # an exact zero has no place on a logarithmic axis, and is drawn at its foot
 SERIES_COLOURS = ("#2f7fb0", "#2a9d8f", "#7b5ea7", "#57606a", "#b5651d", "#c25b9e", "#6b8e23")
@@ -61,7 +63,9 @@ def _finite(curve: Curve) -> Curve:
 
 class _Axes:
     def __init__(self, chart: Chart, values: Sequence[float], steps: tuple[int, int]) -> None:
-        self._chart, self._first, self._last = chart, steps[0], max(steps[1], steps[0] + 1)
+        self._chart = chart
+        self._first = steps[0]
+        self._last = max(steps[1], steps[0] + 1)
         decades = [math.log10(value) for value in values if value > 0] or [0.0]
         high = math.floor(max(decades)) + 1
         limits: tuple[float, float] = chart.limits or (max(math.floor(min(decades)), high - DECADES), high)
@@ -71,11 +75,14 @@ class _Axes:
         return LEFT + (step - self._first) / (self._last - self._first) * (RIGHT - LEFT)
 
     def y(self, value: float) -> float:
-        return self._height(value if self._chart.limits else math.log10(value) if value > 0 else self._low)
+        if self._chart.limits:
+            return self._height(value)
+        return self._height(math.log10(value) if value > 0 else self._low)
 
     def drawn(self) -> Iterator[Markup]:
         for tick in ticks(self._low, self._high, 5, least_gap=0 if self._chart.limits else 1):
-            y, value = self._height(tick), tick if self._chart.limits else 10.0**tick
+            y = self._height(tick)
+            value = tick if self._chart.limits else 10.0**tick
             label = f"{value:.0%}" if self._chart.is_share else f"{value:g}"
             yield tag("line", x1=LEFT, x2=RIGHT, y1=y, y2=y, class_="grid")
             yield tag("text", label, x=LEFT - 6, y=y + 4, text_anchor="end")
@@ -90,19 +97,25 @@ class _Axes:
 def _figure(
     chart: Chart, series: Mapping[str, Curve], spikes: Curve, alerted: set[int], steps: tuple[int, int]
 ) -> Markup:
-    threshold = [1.0] * (chart.tag == "excess/")
-    axes = _Axes(chart, [*threshold, *(v for curve in (*series.values(), spikes) for v in curve.values())], steps)
+    has_threshold = chart.tag == "excess/"
+    values = [value for curve in (*series.values(), spikes) for value in curve.values()]
+    axes = _Axes(chart, [1.0, *values] if has_threshold else values, steps)
     parts = [*axes.drawn()]
-    parts += [tag("line", x1=LEFT, x2=RIGHT, y1=axes.y(v), y2=axes.y(v), class_="threshold") for v in threshold]
+    if has_threshold:
+        parts.append(tag("line", x1=LEFT, x2=RIGHT, y1=axes.y(1.0), y2=axes.y(1.0), class_="threshold"))
     keys = dict(zip(series, cycle(SERIES_COLOURS)))
     for name, curve in series.items():
         points = dict.fromkeys(f"{axes.x(step):.1f},{axes.y(value):.1f}" for step, value in curve.items())
         parts.append(tag("polyline", points=" ".join(points), stroke=keys[name]))
-        parts += _dots(axes, curve, keys[name], 2) if len(curve) <= DOTTED_POINTS else ()
+        if len(curve) <= DOTTED_POINTS:
+            parts += _dots(axes, curve, keys[name], 2)
     parts += _dots(axes, spikes, SPIKE_COLOUR, 4)
     marks = sorted({round(axes.x(step)) for step in alerted})
     parts += [tag("line", x1=x, x2=x, y1=2, y2=TOP - 5, stroke=COLOURS[WRONG], class_="alert") for x in marks]
-    keys |= ({"spike": SPIKE_COLOUR} if spikes else {}) | ({"alert": COLOURS[WRONG]} if marks else {})
+    if spikes:
+        keys["spike"] = SPIKE_COLOUR
+    if marks:
+        keys["alert"] = COLOURS[WRONG]
     legend = [tag("span", tag("i", style=f"background: {colour}"), f" {name}") for name, colour in keys.items() if name]
     picture = tag("svg", parts, viewBox=f"0 0 {WIDTH} {HEIGHT}", role="img", aria_label=chart.title)
     return tag("figure", tag("figcaption", chart.title), picture, tag("p", legend, class_="legend"))

@@ -8,45 +8,42 @@ from gradwatch._core.summary import Summary, Suspicion, counted, some_of
 from gradwatch._reporting import events, layer_log, wording
 from gradwatch._reporting.grouping import AlertGroup, modules_of
 from gradwatch._reporting.page import charts, layer_map
-from gradwatch._reporting.page.markup import Content, Markup, image, tag
+from gradwatch._reporting.page.markup import Content, Markup, image, section, tag
 from gradwatch._reporting.run_report import RunReport
 
 OPEN_CAUSES = 5
 NAMED_PARAMETERS = 4
 
 
-def story(run: RunReport) -> Iterator[Markup]:
-    totals, logged = run.totals, events.read(run.folder)
-    yield _verdict(run)
+def story(run: RunReport) -> list[Markup | None]:
+    totals = run.totals
+    logged = events.read(run.folder)
     causes = [_cause(number, cause, run.alerts, logged) for number, cause in enumerate(run.causes, 1)]
-    yield from _section("causes", "Causes", causes, " ".join(run.thinning) or None)
-    preface = "Each is often a bug, and sometimes meant."
-    yield from _section("suspicions", "Suspicions", list(map(_suspicion, totals.suspicions)), preface)
-    yield from _section("coverage", "What was covered", list(_coverage(totals, logged)))
-    yield from _section("stages", "What was ruled out", list(_stages(totals)))
-    yield from _section("layers", "Layers and steps", list(_layers(run, logged)))
+    suspicions = [_suspicion(each) for each in totals.suspicions]
     figures = list(charts.figures(logged.curves, run.alerts))
-    yield from _section("curves", "Curves", figures and [tag("div", figures, class_="charts")])
-
-
-def _section(name: str, heading: str, content: Sequence[Content], preface: str | None = None) -> Iterator[Markup]:
-    if content:
-        yield tag("section", tag("h2", heading), preface and tag("p", preface, class_="note"), content, class_=name)
+    return [
+        _verdict(run),
+        section("Causes", causes, " ".join(run.thinning), class_="causes"),
+        section("Suspicions", suspicions, "Each is often a bug, and sometimes meant.", class_="suspicions"),
+        section("What was covered", list(_coverage(totals, logged)), class_="coverage"),
+        section("What was ruled out", list(_stages(totals)), class_="stages"),
+        section("Layers and steps", list(_layers(run, logged)), class_="layers"),
+        section("Curves", tag("div", figures, class_="charts") if figures else None, class_="curves"),
+    ]
 
 
 def _verdict(run: RunReport) -> Markup:
     totals = run.totals
     overhead, _, detail = totals.overhead_text.replace(" (", ", ").rstrip(")").partition(", ")
-    figures = {
-        **({"Causes": f"{len(run.causes):,}"} if run.causes else {}),
+    figures: dict[str, Content] = {
+        "Causes": f"{len(run.causes):,}" if run.causes else None,
         "Alerts": f"{totals.alert_count:,}",
         "Suspicions": f"{len(totals.suspicions):,}",
         "Coverage": totals.coverage_text,
         "Steps checked": f"{totals.checked_steps:,} of {totals.steps:,}",
-        "Overhead" + f" ({detail})" * bool(detail): overhead,
+        f"Overhead ({detail})" if detail else "Overhead": overhead,
+        "Loss-scale overflows": f"{totals.overflows:,}" if totals.overflows else None,
     }
-    if totals.overflows:
-        figures["Loss-scale overflows"] = f"{totals.overflows:,}"
     return tag(
         "header",
         tag("p", "gradwatch report of ", tag("code", str(run.folder)), class_="note"),
@@ -64,7 +61,7 @@ def _cause(number: int, cause: AlertGroup, alerts: Sequence[Alert], logged: even
         "Operator": tag("code", cause.operation) if cause.operation else "not found",
         "Line": cause.location and tag("code", cause.location),
         "Source": cause.source and tag("code", cause.source),
-        "Module" + "s" * (len(modules) > 1): _names(modules, len(modules)) if modules else None,
+        "Modules" if len(modules) > 1 else "Module": _names(modules, len(modules)) if modules else None,
         "Compared with": ", ".join(path for path in cause.paths if path != "sentinel"),
         "Rank": list_names([str(rank) for rank in cause.ranks], 8) if cause.ranks != [0] else None,
         "Parameters": _names(cause.parameters, len(cause.parameters)),
@@ -78,16 +75,16 @@ def _cause(number: int, cause: AlertGroup, alerts: Sequence[Alert], logged: even
         tag("p", wording.next_step(cause), " To reproduce it:" if command else None),
         command and tag("pre", command),
     ]
-    plot = next(filter(None, (logged.pictures.get(events.scatter_tag(name)) for name in cause.parameters)), None)
-    steps = (
-        f"step{'s' * (cause.last_step > cause.first_step)} {cause.steps}, {counted(cause.alerts, 'alert')} on record"
-    )
+    scatter_tags = map(events.scatter_tag, cause.parameters)
+    plot = next((logged.pictures[each] for each in scatter_tags if each in logged.pictures), None)
+    noun = "steps" if cause.last_step > cause.first_step else "step"
+    steps = f"{noun} {cause.steps}, {counted(cause.alerts, 'alert')} on record"
     return tag(
         "details",
         tag("summary", tag("h3", f"{number}. {wording.title(cause)}"), tag("span", steps, class_="note")),
         tag("div", tag("div", text), image(plot, "Training against the reference") if plot else None, class_="cause"),
         class_="card bad",
-        **({"open": ""} if number <= OPEN_CAUSES else {}),
+        open="" if number <= OPEN_CAUSES else None,
     )
 
 
@@ -142,10 +139,12 @@ def _names(names: list[str], count: int) -> Markup:
     if len(names) <= NAMED_PARAMETERS:
         return tag("code", some_of(names, count))
     first = tag("summary", tag("code", some_of(names[:2], count)))
-    return tag("details", first, tag("pre", "\n".join([*names, *["…"] * (count > len(names))])), class_="names")
+    lines = [*names, "…"] if count > len(names) else names
+    return tag("details", first, tag("pre", "\n".join(lines)), class_="names")
 
 
-def _facts(facts: dict[str, Content] | dict[str, str]) -> Markup:
+def _facts(facts: dict[str, Content]) -> Markup:
+    """Those without a value are left out."""
     return tag("dl", [tag("div", tag("dt", name), tag("dd", value)) for name, value in facts.items() if value])
 
 
