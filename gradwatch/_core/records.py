@@ -144,9 +144,7 @@ class Report:
         return f"{min(self.coverage, 0.99) if self.coverage < 1 else 1:.0%}"  # never rounded up to 100%
 
     def __str__(self) -> str:
-        rows = [_COLUMNS, *self._rows()]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if self.comparisons else []
+        table = in_columns([_COLUMNS, *self._rows()]) if self.comparisons else []
         return "\n".join([*table, *self._remarks()])
 
     def _repr_html_(self) -> str:
@@ -233,6 +231,12 @@ def first_of_each_cause(alerts: Sequence[Alert]) -> list[Alert]:
     for alert in alerts:
         leads.setdefault((alert.step, alert.rank, alert.operation, alert.module, alert.location), alert)
     return list(leads.values())
+
+
+def in_columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The lines of a table."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def list_names(names: Sequence[str], most: int = 3) -> str:

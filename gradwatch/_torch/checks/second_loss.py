@@ -12,7 +12,7 @@ from gradwatch._core.errors import NotCheckable, attempt
 from gradwatch._core.options import TWIN
 from gradwatch._numerics.gap import Vector, difference, norm
 from gradwatch._numerics.tolerances import FLOAT32_UNIT, jitter
-from gradwatch._numerics.verdict import Compared, Fault, decide
+from gradwatch._numerics.verdict import Compared, Fault, Unchecked, decide
 from gradwatch._torch.capture.window import Window
 from gradwatch._torch.recording import add_to
 from gradwatch._torch.replay.calls import Roll
@@ -89,7 +89,7 @@ class SecondLossCheck:
             Sum([Rerun(window.model, each, window.unit)]) for each in (part, replace(part, compute=part.reference))
         )
         if not second.gradients(TRAINING, Roll()):
-            raise NotCheckable(TWIN)
+            return Result([Unchecked(TWIN, path=PATH)])
         return compare(
             PATH, first, second, request, Cause(details=("the loss given as reference= has another gradient",))
         )
