@@ -1,9 +1,12 @@
-"""Trains an 8-bit network on handwritten digits twice: once hit by a real PyTorch bug, once with that line rewritten.
+"""Shows two real PyTorch bugs on handwritten digits, each before and after its line is rewritten.
 
 Quantisation-aware training rounds each filter to integers times a power of two, which is what `torch.ldexp` computes.
 Its forward is right. Its backward evaluates 2**exponent in integers, so a negative exponent gives a zero gradient:
 https://github.com/pytorch/pytorch/issues/187460, live in torch 2.13.0. The filters stay as they were drawn, while
 the normalisation and the classifier learn enough for the loss to fall smoothly.
+
+The second bug exists only in bfloat16. On a CPU, `layer_norm` sums the gradients of its weight and bias over the rows
+in bfloat16, so that later rows are rounded away. A norm over each pixel's channels has one row for every pixel.
 
 The digits are scikit-learn's copy of the UCI optical digits (E. Alpaydin and C. Kaynak).
 """
@@ -13,6 +16,7 @@ import logging
 import shlex
 import subprocess
 import sys
+import textwrap
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,8 +29,11 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+import gradwatch
+
 REPORT = "https://github.com/pytorch/pytorch/issues/187460"
 TRAINING_IMAGES, BATCH_SIZE, CHANNELS = 1200, 50, 16
+CHECKED_IMAGES = 256  # 16,384 pixels
 
 
 def with_ldexp(values, exponent):
@@ -79,6 +86,24 @@ class Classifier(pl.LightningModule):
         return torch.optim.Adam(self.parameters(), 0.01)
 
 
+class PixelNormNetwork(nn.Module):
+    """Normalises the channels of each pixel, as ConvNeXt does."""
+
+    def __init__(self, widen):
+        super().__init__()
+        self.conv = nn.Conv2d(1, 8, 3, padding=1)
+        self.norm = nn.LayerNorm(8)
+        self.head = nn.Linear(8, 10)
+        self.widen = widen
+
+    def forward(self, images):
+        x = self.conv(images).movedim(1, -1)
+        if self.widen:
+            x = x.float()  # the fix
+        x = self.norm(x)  # in bfloat16, the right value and the wrong gradient
+        return self.head(F.gelu(x).mean((1, 2)))
+
+
 @dataclass
 class Result:
     losses: list[float]  # the mean of each epoch
@@ -87,10 +112,14 @@ class Result:
     log_dir: Path
 
 
+def images_and_labels():
+    digits = load_digits()
+    return torch.tensor(digits.images[:, None], dtype=torch.float32) / 16, torch.tensor(digits.target)
+
+
 def train(name, shift, *, seed, epochs, log_dir):
     pl.seed_everything(seed, verbose=False)
-    digits = load_digits()
-    images, labels = torch.tensor(digits.images[:, None], dtype=torch.float32) / 16, torch.tensor(digits.target)
+    images, labels = images_and_labels()
     training = TensorDataset(images[:TRAINING_IMAGES], labels[:TRAINING_IMAGES])
     held_out = TensorDataset(images[TRAINING_IMAGES:], labels[TRAINING_IMAGES:])
     model = Classifier(shift)
@@ -119,6 +148,32 @@ def show(title, name, shift, options):
     return result
 
 
+def check_layer_norm(title, seed, *, bfloat16, widen=False):
+    """Checks the gradients of one batch, which needs no training run."""
+
+    def loss_fn(model, batch):
+        with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
+            return F.cross_entropy(model(batch[0]), batch[1])
+
+    torch.manual_seed(seed)
+    batch = [each[:CHECKED_IMAGES] for each in images_and_labels()]
+    report = gradwatch.check(PixelNormNetwork(widen), loss_fn, batch)
+    error = max(each.relative_error for each in report.comparisons)
+    print(f"{title}: the worst gradient is {error:.1%} off, and there are {len(report.alerts)} alerts.")
+    if report.alerts:
+        print(textwrap.indent(str(report.alerts[0]), "  "))
+    return report
+
+
+def show_bfloat16_bug(seed):
+    print("\n== A second bug, which exists only in bfloat16: one batch through another network, with nn.LayerNorm")
+    return (
+        check_layer_norm("In float32", seed, bfloat16=False),
+        check_layer_norm("Under bfloat16 autocast", seed, bfloat16=True),
+        check_layer_norm("The same, with x.float() before the norm", seed, bfloat16=True, widen=True),
+    )
+
+
 def write_page(run):
     page = run / "report.html"
     command = [sys.executable, "-m", "gradwatch", "report", run, "--html", page]
@@ -143,8 +198,12 @@ def main(arguments=None):
         print(f"\nAccuracy was {broken.accuracy:.1%}, and is {fixed.accuracy:.1%} with {line} rewritten.")
     else:
         print(f"\nNo alert: the bug is in torch 2.13.0, and this is {torch.__version__}.")
-    tensorboard = Path(sys.executable).with_name("tensorboard")
     print("The overhead is high because every 12th step was checked, to fill the plots. The default budget is 1%.")
+
+    show_bfloat16_bug(options.seed)
+
+    tensorboard = Path(sys.executable).with_name("tensorboard")
+    print("\n== More on the 8-bit network's runs")
     print(f"The report: {write_page(broken.log_dir).resolve().as_uri()}")
     print(f"The plots:  {shlex.join([str(tensorboard), '--logdir', options.log_dir])}")
     print("            then open http://localhost:6006/?tagFilter=verdict%7Closs%7Caccuracy")

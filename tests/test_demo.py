@@ -22,6 +22,19 @@ def demo():
     return runpy.run_path(str(DEMO))
 
 
+def line_at(location):
+    return DEMO.read_text().splitlines()[int(location.rpartition(":")[2]) - 1]
+
+
+@pytest.fixture
+def one_thread():
+    """As in the demo. Each thread has a sum of its own, so more threads lose less."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 def test_the_fix_changes_no_value(demo):
     values, exponents = torch.arange(-128.0, 128.0)[:, None], torch.arange(-20, 3, dtype=torch.int32)
     values = values.expand(-1, len(exponents))
@@ -42,8 +55,26 @@ def test_the_bug_costs_accuracy_and_its_line_is_named(demo, tmp_path, capsys):
     assert {alert.parameter for alert in broken.alerts} == {"conv1.weight", "conv2.weight", "conv3.weight"}
     assert {alert.step for alert in broken.alerts} == set(range(0, 72, 12))
     (location,) = {alert.location for alert in broken.alerts}
-    assert "torch.ldexp(" in DEMO.read_text().splitlines()[int(location.rpartition(":")[2]) - 1]
+    assert "torch.ldexp(" in line_at(location)
 
-    address = re.search(r"The report: (file:\S+)", capsys.readouterr().out)[1]
+    printed = capsys.readouterr().out
+    assert "Under bfloat16 autocast" in printed
+    address = re.search(r"The report: (file:\S+)", printed)[1]
     page = Path(url2pathname(urlparse(address).path)).read_text("utf-8")
     assert "Wrong gradients, first at step 0" in page and location in page
+
+
+def test_the_second_bug_exists_only_in_bfloat16_and_its_line_is_named(demo, one_thread, capsys):
+    norm = torch.nn.LayerNorm(8)
+    norm(torch.ones(4096, 8, dtype=torch.bfloat16)).sum().backward()
+    if norm.bias.grad[0] == 4096:
+        pytest.skip("this release of torch sums layer_norm's gradients in float32")
+    float32, broken, fixed = demo["show_bfloat16_bug"](seed=0)
+
+    for healthy in float32, fixed:
+        assert not healthy.alerts and not healthy.notices
+        assert healthy.coverage == 1
+    assert {alert.parameter for alert in broken.alerts} == {"norm.weight", "norm.bias"}
+    (location,) = {alert.location for alert in broken.alerts}
+    assert "self.norm(x)" in line_at(location)
+    assert f"first wrong in layer_norm, {location}" in capsys.readouterr().out
