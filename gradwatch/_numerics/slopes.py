@@ -8,6 +8,7 @@ A long path moves a 16-bit result by many roundings, and Simpson's rule removes 
 so short that this is a finite difference.
 """
 
+import enum
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,6 +25,7 @@ from gradwatch._numerics.verdict import Compared, Fault, Passed, decide, excused
 PATH = "finite_difference"
 SIZE_OF_ZEROS = 0.01  # the size given to an input that is still all zeros
 DIRECTIONS = 4  # of each kind, in one round
+BAND_EDGES = (-math.inf, -0.67, 0.0, 0.67, math.inf)  # in standard deviations: the quartiles of normal values
 MOST_GROUPS = 6  # a compiled graph has hundreds of inputs, so they are tested in groups, and split on a disagreement
 MOST_SPLITS = 6
 MOST_SECONDS = 60.0  # well under the time for which other ranks wait
@@ -89,6 +91,14 @@ def within_domain(values: Vector, move: Vector) -> Vector:
     return move.clip(max=-0.75 * values) if highest <= 0 else move
 
 
+class _Heading(enum.Enum):
+    RANDOM = enum.auto()
+    ALIGNED = enum.auto()
+    """Along the gradient's sign."""
+    BAND = enum.auto()
+    """The same, but only the numbers in one band of values move. Consecutive seeds take the bands in turn."""
+
+
 @dataclass(frozen=True)
 class _Walk:
     """The change along one path, as the backward pass claims it and as the forward pass shows it."""
@@ -104,7 +114,9 @@ class _Walk:
 class _Search:
     def __init__(self, function: Function, start: Mapping[str, Vector], deadline: float) -> None:
         """`start` replaces some of the function's inputs."""
-        self._function, self._start, self._deadline = function, start, deadline
+        self._function = function
+        self._start = start
+        self._deadline = deadline
         self._point = {**function.point, **start}
         self._outputs, self._gradients = function.backward(start)
         self._floor = kernel_floor(function.unit)
@@ -152,7 +164,17 @@ class _Search:
         if not all(math.isfinite(norm(self._gradients.get(name))) for name in group):
             return Passed("", PATH, Gap(0.0, 0.0, 0.0), math.inf, math.inf, unit)  # the sentinel's business
         length = self._first_length(group)
-        best, is_suspect = self._screen(group, length), False
+        screened = self._screen(group, length)
+        verdict = self._at_any_length(group, length, screened)
+        if screened.blind and not verdict.kind and unit > FLOAT32_UNIT and time.monotonic() <= self._deadline:
+            return self._fault_in_bands(group, length) or verdict
+        return verdict
+
+    def _at_any_length(self, group: Sequence[str], length: float, screened: Passed) -> Compared:
+        """The first fault, or else the sharpest pass."""
+        unit = self._function.unit
+        best = screened
+        is_suspect = False
         factors = (1, 1 / 4, 4, 1 / 16, 1 / 64) if unit >= FLOAT32_UNIT else (1, 100, 1 / 100, 10_000)
         for factor in factors:
             if best.allowance <= COARSEST / 2 or time.monotonic() > self._deadline:
@@ -167,10 +189,21 @@ class _Search:
                 best = verdict
         return best
 
+    def _fault_in_bands(self, group: Sequence[str], length: float) -> Fault | None:
+        """An error that changes sign with the input, as a term dropped from Swish does, cancels along the gradient's
+        sign. In 16 bits random directions show it too faintly to confirm. Within one band of values it adds up."""
+        seeds = list(islice(self._seeds, len(BAND_EDGES) - 1))
+        long = self._along(group, length, _Heading.BAND, seeds)
+        if isinstance(long, Fault) and _confirms(self._along(group, length / 2, _Heading.BAND, seeds), long):
+            return long
+        return None
+
     def _first_length(self, group: Sequence[str]) -> float:
         """Relative to the inputs' size: long enough for the claimed change to stand out from the rounding."""
         unit = self._function.unit
-        shortest = 1 / 4 if unit > FLOAT32_UNIT else 2.0**-7 if unit == FLOAT32_UNIT else 1e-6
+        shortest = 1e-6
+        if unit >= FLOAT32_UNIT:
+            shortest = 1 / 4 if unit > FLOAT32_UNIT else 2.0**-7
         slope = sum(
             float(abs(self._gradients[name]).sum()) * typical_size(self._point[name]) / 2
             for name in group
@@ -182,12 +215,10 @@ class _Search:
     def _screen(self, group: Sequence[str], length: float) -> Passed:
         """A few coarse paths, which can only pass a function."""
         unit = self._function.unit
-        aligned = self._compare([self._walk(group, length, True, next(self._seeds), 1)], pooled=True)
+        aligned = self._along(group, length, _Heading.ALIGNED, [next(self._seeds)], panels=1)
         verdict = aligned
         if aligned.gap.error <= self._floor / 2:
-            verdict = self._compare(
-                [self._walk(group, length, False, seed, 1) for seed in islice(self._seeds, 3)], pooled=False
-            )
+            verdict = self._along(group, length, _Heading.RANDOM, list(islice(self._seeds, 3)), panels=1)
             if isinstance(aligned, Passed) and verdict.gap.error <= max(self._floor / 2, 2 * verdict.noise):
                 return aligned
         return Passed("", PATH, verdict.gap, math.inf, math.inf, unit)
@@ -201,13 +232,10 @@ class _Search:
             random, aligned = self._round(group, length / (2 if self._function.unit >= FLOAT32_UNIT else 30), seeds)
             suspects = [(long, short) for long, short in zip(first, (random, aligned), strict=True) if long.kind]
             for long, short in suspects:
-                if short.kind and short.gap.error >= CONFIRMED * long.gap.error:
+                if _confirms(short, long):
                     return long
-            if (
-                random.kind
-                or aligned.kind
-                or any(short.gap.error > REFUTED * long.gap.error for long, short in suspects)
-            ):
+            lingers = any(short.gap.error > REFUTED * long.gap.error for long, short in suspects)
+            if random.kind or aligned.kind or lingers:
                 return None
         if is_suspect or random.gap.error > max(self._floor, 2 * random.noise):  # too much to rule a fault out
             return random
@@ -215,9 +243,14 @@ class _Search:
 
     def _round(self, group: Sequence[str], length: float, seeds: Sequence[int]) -> tuple[Compared, Compared]:
         """Along the gradient's sign an error in any row adds up. Random directions find what that sign hides."""
-        random = [self._walk(group, length, False, seed) for seed in seeds[DIRECTIONS:]]
-        aligned = [self._walk(group, length, True, seed) for seed in seeds[:DIRECTIONS]]
-        return self._compare(random, pooled=False), self._compare(aligned, pooled=True)
+        random = self._along(group, length, _Heading.RANDOM, seeds[DIRECTIONS:])
+        return random, self._along(group, length, _Heading.ALIGNED, seeds[:DIRECTIONS])
+
+    def _along(
+        self, group: Sequence[str], length: float, heading: _Heading, seeds: Sequence[int], panels: int = 2
+    ) -> Compared:
+        walks = [self._walk(group, length, heading, seed, panels) for seed in seeds]
+        return self._compare(walks, pooled=heading is _Heading.ALIGNED)
 
     def _compare(self, walks: Sequence[_Walk], pooled: bool) -> Compared:
         """The noise is what the two halves of a path disagree by, once a common factor has been taken out."""
@@ -242,12 +275,14 @@ class _Search:
         is_flat = max(gap.norm, gap.reference_norm) <= MARGIN * rounding and (not gap.norm or unit < FLOAT32_UNIT)
         return excused(replace(verdict, gap=Gap(0.0, 0.0, 0.0)), self._floor) if is_flat else verdict
 
-    def _walk(self, group: Sequence[str], length: float, aligned: bool, seed: int, panels: int = 2) -> _Walk:
+    def _walk(self, group: Sequence[str], length: float, heading: _Heading, seed: int, panels: int) -> _Walk:
         function = self._function
-        direction = {name: self._direction(name, length, aligned, seed) for name in group}
+        direction = {name: self._direction(name, length, heading, seed) for name in group}
         # Real inputs often sit on a kink, and a path that starts elsewhere each time rounds in another way.
         first = 0.05 + 0.2 * (0.618 * seed % 1)
-        values, slopes, rounding = [], [], 0.0
+        values = []
+        slopes = []
+        rounding = 0.0
         for share in np.linspace(first, 1, 2 * panels + 1).tolist():
             nominal = {name: self._point[name] + share * move for name, move in direction.items()}
             moved = {name: function.rounded(name, each) for name, each in nominal.items()}
@@ -268,14 +303,17 @@ class _Search:
         """The standard deviation that rounding the outputs gives the difference of two weighted sums."""
         return 0.6 * self._function.unit * norm(self._function.weights * outputs)
 
-    def _direction(self, name: str, length: float, aligned: bool, seed: int) -> Vector:
-        values, draws = self._point[name], self._function.uniform(name, seed)
+    def _direction(self, name: str, length: float, heading: _Heading, seed: int) -> Vector:
+        values = self._point[name]
+        draws = self._function.uniform(name, seed)
         typical = typical_size(values)
         signs = _signs(draws)
-        if aligned and name in self._gradients:
+        if heading is not _Heading.RANDOM and name in self._gradients:
             slope_signs = _signs(self._gradients[name])
             # Rows that the backward pass left unwritten have no sign, so they move further in order to show.
             signs = slope_signs + 3 * signs * (slope_signs == 0)
+        if heading is _Heading.BAND:
+            signs = signs * _is_in_band(values, seed % (len(BAND_EDGES) - 1))
         least = LEAST_MOVE * self._function.input_unit(name)
         if length < least:
             signs = signs * (abs(self._function.uniform(name, seed + 2**20)) < length / least)
@@ -285,6 +323,16 @@ class _Search:
         if self._function.unit < FLOAT32_UNIT:  # in float64 the caller has moved off the kinks
             sizes = sizes + typical * (values == 0)
         return within_domain(values, length * sizes * signs * (1 + abs(draws)) / 2)
+
+
+def _confirms(short: Compared, long: Compared) -> bool:
+    return bool(short.kind) and short.gap.error >= CONFIRMED * long.gap.error
+
+
+def _is_in_band(values: Vector, band: int) -> Vector:
+    centred = values - float(values.mean())
+    scores = centred / typical_size(centred)
+    return (scores > BAND_EDGES[band]) & (scores <= BAND_EDGES[band + 1])
 
 
 def _signs(values: Vector) -> Vector:

@@ -56,6 +56,22 @@ def test_an_unwritten_tail_is_found(bits):
     assert verdict.kind
 
 
+@pytest.mark.parametrize("spread", [0.45, 0.6, 1])
+@pytest.mark.parametrize("seed", range(4))
+def test_an_error_that_cancels_along_the_gradients_sign_is_found_in_16_bits(spread, seed):
+    def sigmoid(x):
+        return 1 / (1 + np.exp(-x))
+
+    def swish(share):
+        """With only this share of its derivative's second term, which is odd."""
+        point = spread * np.random.default_rng(seed + 1).normal(size=2048)
+        return Elementwise(lambda x: x * sigmoid(x), lambda x: sigmoid(x) * (1 + share * x * sigmoid(-x)), 8, point)
+
+    assert judge(swish(0.5))[0].kind
+    (right,) = judge(swish(1))
+    assert not (right.kind or right.blind)
+
+
 def test_a_slope_that_rounding_hides_is_neither_a_fault_nor_covered():
     (verdict,) = judge(Elementwise(lambda x: 1e6 + np.sin(x), lambda x: 2 * np.cos(x), 8))
     assert not verdict.kind and verdict.blind

@@ -80,6 +80,20 @@ def test_a_smooth_forward_leaves_no_excuse(name, opaque, precision):
     assert check(function(*WRONG[name], opaque), precision).alerts
 
 
+@opacities
+def test_a_term_that_is_dropped_only_in_bfloat16_is_found_at_once_and_its_bundle_shows_it(opaque, tmp_path):
+    def backward(gradient, x):
+        total = gradient * x.sigmoid()
+        total.float().add_(total * x * (-x).sigmoid())  # in bfloat16, this adds to a copy
+        return total
+
+    swish = function(F.silu, backward, opaque)
+    assert not check(swish).alerts
+    report = check(swish, autocast, log_dir=tmp_path)
+    assert {alert.parameter for alert in report.alerts} == {"0.weight", "0.bias"} and report.coverage == 1
+    assert "reproduce:" in report.alerts[0].message
+
+
 LOSSES = {
     "squares": lambda x: x.square().mean() + 3,
     "kinks": lambda x: (x - 0.5).abs().mean(),
