@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from math import prod
 from statistics import median
 
 from gradwatch._compare.alignment import Alignment, align
-from gradwatch._compare.judge import Judge, Place
+from gradwatch._compare.judge import FEW_BUCKETS, Judge, Place
 from gradwatch._compare.result import RunComparison, describe_distance, label
 from gradwatch._compare.settings import different_settings
 from gradwatch._core.records import list_names
 from gradwatch._core.summary import counted
 from gradwatch._core.trace import Trace
-from gradwatch._numerics.tolerances import COARSEST
+from gradwatch._numerics.sketch import VALUES_PER_BUCKET
+from gradwatch._numerics.tolerances import FLOAT32_UNIT, precision_name
 from gradwatch._reporting import traces
 from gradwatch._reporting.folders import Location, open_folder
 from gradwatch._reporting.run_report import find_runs
@@ -64,7 +66,9 @@ def _compare(runs: tuple[str, str], a: Trace, b: Trace) -> RunComparison:
         position = places.index(first)
         first = places[position] = replace(first, kind="seeds")
     settings = different_settings(a, b, alignment, first)
-    notes += [*_notes_on_places(places, first), *_notes_on_traces(a, b, alignment)]
+    notes += _notes_on_places(places, first)
+    notes += _notes_on_traces(a, b, alignment)
+    notes += _notes_on_precision(a, b, places, first)
     return RunComparison(runs, _verdict(places, first), first, settings, alignment.unaligned, notes, places)
 
 
@@ -108,11 +112,30 @@ def _notes_on_places(places: list[Place], first: Place | None) -> Iterator[str]:
         for stage in ("data", "forward", "loss", "gradient", "update"):
             if not any(each.stage == stage for each in places):
                 yield f"The stage {stage} was not compared, since the traces have nothing of it in common."
-        coarsest = max((each.explained for each in places if each.stage == "gradient"), default=0.0)
-        if coarsest > COARSEST:
-            yield f"In a gradient, rounding may hide {describe_distance(coarsest)}. Run both in float32 to see more."
     if any(each.kind == "nonfinite" and not each.distance for each in places):
         yield "Where both runs have a NaN or an Inf, nothing was compared."
+
+
+def _notes_on_precision(a: Trace, b: Trace, places: list[Place], first: Place | None) -> Iterator[str]:
+    unit = max(update.unit for update in (*a.updates, *b.updates))
+    if unit <= FLOAT32_UNIT:
+        if first and first.stage in ("forward", "loss") and any(each.settings.get("compiled") for each in (a, b)):
+            yield "An autocast block inside compiled code is not seen, and its rounding would read as a difference."
+    elif first is None:
+        yield f"Rounding to {precision_name(unit)} hides small differences. Run both in float32 to see more."
+    elif first.stage == "gradient" and not first.kind and _magnifies_rounding(a, places):
+        yield (
+            f"In {precision_name(unit)}, rounding alone can do this to a small parameter's gradient, or to one behind "
+            "batch normalisation of a few rows. Compare in float32, or see whether either run has an alert."
+        )
+
+
+def _magnifies_rounding(trace: Trace, places: list[Place]) -> bool:
+    """Whether the gradients that differ are of the kinds in which rounding can be far larger than in the others."""
+    if any("BatchNorm" in str(settings.get("class")) for settings in trace.modules.values()):
+        return True
+    names = [each.name for each in places if each.stage == "gradient" and each.differs and each.name]
+    return all(prod(trace.weights[name].shape) < FEW_BUCKETS * VALUES_PER_BUCKET for name in names)
 
 
 def _notes_on_traces(a: Trace, b: Trace, alignment: Alignment) -> Iterator[str]:
@@ -124,6 +147,8 @@ def _notes_on_traces(a: Trace, b: Trace, alignment: Alignment) -> Iterator[str]:
     for side, trace in (("A", a), ("B", b)):
         if trace.settings.get("compiled"):
             yield f"{side} ran compiled code, whose inside is not traced. Run it uncompiled to name a module in there."
+        if trace.settings.get("rank") is not None:  # only Gluon's traces have it
+            yield f"{side} is one worker of a distributed job, and its trace holds only that worker's share."
         if any(update.is_cut_short for update in trace.updates):
             yield f"{side} calls so many modules that only the first were traced."
         if unread := list(dict.fromkeys(name for update in trace.updates for name in update.unread)):

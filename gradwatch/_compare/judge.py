@@ -42,6 +42,8 @@ class Place:
     kind: str = ""
     """What more is known, as a key of `result.ADVICE`."""
     sizes: tuple[float, float] = (math.nan, math.nan)
+    least_size: float = 0.0
+    """The distance is relative to this where both sizes are smaller."""
     is_harmless: bool = False
     """It is more than rounding, but what follows from it is not."""
 
@@ -52,6 +54,12 @@ class Place:
     @property
     def differs(self) -> bool:
         return self.jumps and not self.is_harmless
+
+    @property
+    def could_hide(self) -> float:
+        """The largest difference that would pass as rounding, relative to the quantity's own size."""
+        size = max(self.sizes)
+        return self.explained * self.least_size / size if 0 < size < self.least_size else self.explained
 
 
 class Judge:
@@ -213,7 +221,7 @@ class Judge:
                 level = max(level, place.distance)
                 if not _is_short(ours):
                     level_of_long = max(level_of_long, place.distance)
-            places.append(_sized(place, ours, theirs))
+            places.append(_sized(replace(place, least_size=least[name]), ours, theirs))
         for name, (ours, theirs) in pairs.items():
             distance = ours.distance(theirs)
             if len(ours.sums) < FEW_BUCKETS and ours.size:  # its own estimate may be far too small

@@ -2,9 +2,10 @@
 
 from dataclasses import asdict, dataclass, field
 from itertools import groupby
+from statistics import median_high
 from typing import Any
 
-from gradwatch._compare.judge import Place
+from gradwatch._compare.judge import STAGES, Place
 from gradwatch._compare.settings import DifferentSetting
 from gradwatch._core.causes import percent
 from gradwatch._core.records import list_names
@@ -49,6 +50,31 @@ ADVICE = {
 }
 
 
+@dataclass(frozen=True)
+class Hidden:
+    """How large a difference in one stage would have passed as rounding, over all its places and steps."""
+
+    typical: float
+    most: float
+    at: str
+    unseen: list[str]
+    """Where it is 100% or more, as in a gradient that is zero in truth. The figures are for the others, if any."""
+
+    @classmethod
+    def among(cls, places: list[Place]) -> "Hidden":
+        unseen = list(dict.fromkeys(label(each) for each in places if each.could_hide >= 1))
+        others = [each for each in places if label(each) not in unseen] or places
+        worst = max(others, key=lambda each: each.could_hide)
+        return cls(median_high(each.could_hide for each in others), worst.could_hide, label(worst), unseen)
+
+    def __str__(self) -> str:
+        typical, most = describe_distance(self.typical), describe_distance(self.most)
+        text = most if typical == most else f"typically {typical}, at worst {most} ({self.at})"
+        if self.unseen and self.most < 1:
+            text += f"; 100% or more in {list_names(self.unseen, 2)}"
+        return text
+
+
 @dataclass(frozen=True, repr=False)
 class RunComparison:
     """Where two runs first differ by more than rounding. docs/compare.md describes the fields."""
@@ -75,7 +101,20 @@ class RunComparison:
         return f"The runs are the same up to rounding at {noun} {', '.join(map(str, steps))}"
 
     @property
+    def could_hide(self) -> dict[str, Hidden]:
+        """By stage. It is empty unless the verdict is `same`."""
+        if self.verdict != "same":
+            return {}
+        # A common factor is seen far more sharply than a change to one gradient.
+        measured = [each for each in self.places if each.kind not in ("factor", "nonfinite")]
+        by_stage = {stage: [each for each in measured if each.stage == stage] for stage in STAGES}
+        return {stage: Hidden.among(places) for stage, places in by_stage.items() if places and stage != "data"}
+
+    @property
     def explanation(self) -> list[str]:
+        if hidden := self.could_hide:
+            lines = [f"{stage}: {each}" for stage, each in hidden.items()]
+            return ["A difference of up to this size could have passed as rounding:", *lines]
         first = self.first
         if first is None:
             return []
@@ -127,6 +166,7 @@ class RunComparison:
             "settings": [asdict(each) for each in self.settings],
             "unaligned": dict(zip("ab", self.unaligned, strict=True)),
             "notes": self.notes,
+            "could_hide": {stage: asdict(each) for stage, each in self.could_hide.items()},
         }
 
     def __repr__(self) -> str:

@@ -150,6 +150,38 @@ def test_steps_that_16_bit_weights_lose_end_the_comparison():
     assert "lose small steps" in result.notes[0]
 
 
+def scaled_gradient(name, factor):
+    """At the last step, where rounding has grown most."""
+
+    def scale(model, optimizer, step):
+        model.get_parameter(name).grad *= factor if step == 2 else 1
+
+    return scale
+
+
+def test_the_same_says_how_large_a_difference_could_hide(base):
+    name = "layers.0.mixer.query.weight"  # it is measured by its neighbours, whose gradients are larger
+    result = gradwatch.compare(base, run(autocast=torch.bfloat16, before_update=scaled_gradient(name, 0.69)))
+    hidden = result.as_json()["could_hide"]["gradient"]
+    assert result.verdict == "same" and (name in hidden["unseen"] or hidden["most"] > 0.31), result
+    assert max(each.could_hide for each in result.places if (each.stage, each.name) == ("gradient", name)) > 0.31
+    assert "could have passed as rounding" in result.explanation[0] and "bfloat16" in result.notes[-1]
+
+    sharp = gradwatch.compare(base, run(unfused))
+    assert list(sharp.could_hide) == ["weights", "forward", "loss", "gradient", "update"] and not sharp.notes
+    gradient = sharp.could_hide["gradient"]
+    assert gradient.unseen == ["layers.1.mixer.key.bias", "layers.0.mixer.key.bias"] and gradient.most < 0.05
+    larger = gradwatch.compare(base, run(unfused, before_update=scaled_gradient(gradient.at, 1 + 2 * gradient.most)))
+    assert place_of(larger) == (2, "gradient", gradient.at) and not larger.could_hide
+
+
+@pytest.mark.parametrize(("name", "is_doubtful"), [("head.bias", True), ("head.weight", False)])
+def test_a_16_bit_difference_that_may_be_rounding_says_so(base, name, is_doubtful):
+    result = gradwatch.compare(base, run(autocast=torch.bfloat16, before_update=scaled_gradient(name, -1)))
+    assert place_of(result) == (2, "gradient", name)
+    assert ("rounding alone can do this" in str(result)) == is_doubtful
+
+
 def test_another_seed_says_what_to_pin(base):
     result = gradwatch.compare(base, run(seed=1))
     assert result.first.stage == "weights" and "another seed" in str(result) and result.settings[0].name == "seed"
