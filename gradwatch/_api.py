@@ -10,7 +10,7 @@ from typing import Any, cast
 from typing_extensions import Unpack
 
 from gradwatch._core.options import TWIN, LossFunction, OptionKeywords, Options
-from gradwatch._core.records import Report
+from gradwatch._core.records import Report, Skipped
 from gradwatch._core.watch import Watch
 from gradwatch._reporting import bundles_in, open_monitor, validate_notify
 
@@ -30,7 +30,7 @@ def check(model: Any, loss_fn: LossFunction, batch: Any, **options: Unpack[Optio
     if parsed.log_dir and parsed.repro_bundles:
         bundles = bundles_in(parsed.log_dir, allows_data=parsed.repro_bundles == "data")
     report = cast(Report, _backend(model, parsed).check(model, loss_fn, batch, parsed, bundles))
-    if any(TWIN in str(each) for each in (*report.notices, *report.skipped)):
+    if Skipped(TWIN, "reference") in report.skipped:
         raise ValueError(TWIN)
     return report
 

@@ -8,7 +8,7 @@ from typing import Any
 from gradwatch._compare.judge import STAGES, Place
 from gradwatch._compare.settings import DifferentSetting
 from gradwatch._core.causes import percent
-from gradwatch._core.records import list_names
+from gradwatch._core.records import in_columns, list_names
 from gradwatch._core.summary import counted
 from gradwatch._reporting.text import printable, shortened
 
@@ -203,6 +203,4 @@ def _setting_text(value: object) -> str:
 
 
 def _table(rows: list[list[str]]) -> list[str]:
-    rows = [[shortened(cell, 70) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return in_columns([[shortened(cell, 70) for cell in row] for row in rows])
