@@ -68,7 +68,8 @@ class Monitor:
     """
 
     def __init__(self, options: Options, rank: int | None = None) -> None:
-        self.options, self.rank = options, rank
+        self.options = options
+        self.rank = rank
         self.schedule = Schedule(options)
         self.schedule.follows_novelty = not rank  # ranks that each stopped for news of their own would hold up all
         self.coverage = RunCoverage(options)
@@ -92,7 +93,11 @@ class Monitor:
         self._examined: dict[str, str] = {}
         self._policy = Policy(options, self.notice, speaks=not rank)
         self._causes = KnownCauses()
-        self._steps = self._checks = self._checks_at_start = self._checked_steps = self._overflows = 0
+        self._steps = 0
+        self._checked_steps = 0
+        self._checks = 0
+        self._checks_at_start = 0
+        self._overflows = 0
         self._last_step: int | None = None
         self._last_checked: int | None = None
         self._coverage_sum = 0.0
@@ -136,9 +141,11 @@ class Monitor:
 
     def record_norm(self, step: int, norm: float, nonfinite: int = 0, overflow: bool = False) -> None:
         """The sentinel's reading. `overflow` marks an update that the loss scaler skips."""
-        self._steps += step != self._last_step
+        if step != self._last_step:
+            self._steps += 1
         self._last_step = step
-        self._overflows += bool(overflow)
+        if overflow:
+            self._overflows += 1
         scalars = {"grad_norm": norm} if math.isfinite(norm) else {}
         if self.output:
             self.output.sentinel(step, {**scalars, "nonfinite": nonfinite})
@@ -187,7 +194,8 @@ class Monitor:
         share = sum(len(each.covered) for each in coverages) / sum(each.total for each in coverages)
         self._checks += 1
         if compared and step != self._last_checked:  # once, however many optimizers
-            self._checked_steps, self._last_checked = self._checked_steps + 1, step
+            self._checked_steps += 1
+            self._last_checked = step
         self._coverage_sum += share
         for precision, error in (pair for each in coverages for pair in each.smallest_errors.items()):
             self._smallest_errors[precision] = max(error, self._smallest_errors.get(precision, 0.0))
@@ -224,8 +232,10 @@ class Monitor:
                 raise NotCheckable(f"it has format version {state['version']}; upgrade gradwatch to read it.")
             self._policy.restore([Alert(**alert) for alert in state["alerts"]], state["alert_count"])
             self.schedule.load_state_dict(state["seconds"])
-            self._steps, self._checked_steps = state["steps"], state["checked_steps"]
-            self._overflows, self._coverage_sum = state["overflows"], state["coverage_sum"]
+            self._steps = state["steps"]
+            self._checked_steps = state["checked_steps"]
+            self._overflows = state["overflows"]
+            self._coverage_sum = state["coverage_sum"]
             self._checks = self._checks_at_start = state["checks"]
             self._suspicions = {key: dict(each) for key, each in state.get("suspicions", {}).items()}
             listed = {each["reason"]: each["parameters"] for each in state.get("uncovered", ())}

@@ -4,7 +4,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import cache
-from operator import is_
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -85,9 +84,11 @@ class EveryStep:
 
     def label_of(self, optimizer: Any, listed: list[Tensor]) -> str:
         """By its parameters' names, so that an optimizer which is made anew for each step stays the same one."""
-        if optimizer not in self._labels:
-            self._labels[optimizer] = f"{type(optimizer).__name__} of {list_names(self._model.names_of(listed), 1)}"
-        return self._labels[optimizer]
+        label = self._labels.get(optimizer)
+        if label is None:
+            label = f"{type(optimizer).__name__} of {list_names(self._model.names_of(listed), 1)}"
+            self._labels[optimizer] = label
+        return label
 
     def sentinel_of(self, optimizer: Any) -> Sentinel:
         return self._sentinels[optimizer]
@@ -96,8 +97,15 @@ class EveryStep:
         self, step: int, optimizer: Any, listed: list[Tensor], scaler: Any, scaled: bool, at_once: bool
     ) -> list[Observation]:
         """This update's reading, or on an accelerator those of earlier ones that have arrived."""
-        seen = self._follow(optimizer, listed)
-        sentinel = self._sentinels[optimizer]
+        seen = []
+        sentinel = self._sentinels.get(optimizer)
+        if sentinel is None:
+            sentinel = Sentinel(self._monitor.follow(self.label_of(optimizer, listed), ()))
+            self._sentinels[optimizer] = sentinel
+        if not sentinel.holds(listed):
+            self._find_devices()
+            seen = [self._read_oldest(sentinel, is_current=False) for _ in range(len(sentinel.unread))]
+            sentinel.hold(self._model, listed, self._monitor.has_had_gradient)
         unread = sentinel.unread
         reading = self.norms.read(listed, scaler.scale if scaled and scaler else None)
         micro_batches = self.micro_batches if len(unread) < KEPT_LATE_STEPS else ()
@@ -107,18 +115,6 @@ class EveryStep:
         waits = at_once or self._monitor.rank is not None
         while len(unread) > (0 if at_once else 1) and (waits or unread[0].has_arrived):
             seen.append(self._read_oldest(sentinel, is_current=len(unread) == 1))
-        return seen
-
-    def _follow(self, optimizer: Any, listed: list[Tensor]) -> list[Observation]:
-        """If the optimizer's parameters have changed, returns what was still unread of the old ones."""
-        sentinel = self._sentinels.get(optimizer)
-        if sentinel and len(listed) == len(sentinel.parameters) and all(map(is_, listed, sentinel.parameters)):
-            return []
-        self._find_devices()
-        if sentinel is None:
-            sentinel = self._sentinels[optimizer] = Sentinel(self._monitor.follow(self.label_of(optimizer, listed), ()))
-        seen = [self._read_oldest(sentinel, is_current=False) for _ in range(len(sentinel.unread))]
-        sentinel.hold(self._model, listed, self._monitor.has_had_gradient)
         return seen
 
     def _read_oldest(self, sentinel: Sentinel, is_current: bool) -> Observation:
@@ -135,8 +131,13 @@ class EveryStep:
                 self.wait_for_devices()
                 seen = self._read_oldest(sentinel, is_current=False)
                 seen.note(is_checked=False)
-                self.explain(seen, result := Result())
-                yield self._monitor.conclude(seen.step, result)
+                yield self.conclude_late(seen)
+
+    def conclude_late(self, seen: Observation) -> Outcome:
+        """For a reading that arrives after its own update."""
+        result = Result()
+        self.explain(seen, result)
+        return self._monitor.conclude(seen.step, result)
 
     def explain(self, seen: Observation, result: Result) -> None:
         """Adds to `result`, which holds what the checks of the same step have found."""
@@ -146,7 +147,8 @@ class EveryStep:
             if self._local_norms and seen.is_current:
                 with contained("running a spiking step again", result.notices.append):
                     finding = unrecorded.explain_spike(self._model, self._local_norms, seen.micro_batches)
-                    result.findings += [finding] if finding else []
+                    if finding:
+                        result.findings.append(finding)
         if seen.spoiled and not seen.overflow:
             self._nans += 1
             nans = list(filter(_is_nan, result.findings)) or [self._explain_unrecorded(seen, result)]
@@ -156,7 +158,8 @@ class EveryStep:
             result.findings = nans + [each for each in result.findings if not _is_nan(each)]
 
     def _explain_unrecorded(self, seen: Observation, result: Result) -> Finding:
-        finding, monitor = Finding(unmeasured(seen.spoiled), Cause()), self._monitor
+        monitor = self._monitor
+        finding = Finding(unmeasured(seen.spoiled), Cause())
         if worth_explaining(self._nans) and self._can_record:
             with contained("explaining a NaN", result.notices.append):
                 finding = unrecorded.explain_nan(self._model, seen.spoiled, seen.micro_batches, not seen.is_current)

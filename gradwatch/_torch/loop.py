@@ -32,8 +32,8 @@ from gradwatch._torch.distributed.exchange import Exchange, current_rank
 from gradwatch._torch.distributed.ranks import Ranks
 from gradwatch._torch.every_step import EveryStep
 from gradwatch._torch.follower_table import FOLLOWERS
+from gradwatch._torch.followers import FOLLOWING, Followers
 from gradwatch._torch.model import Model, parameters_of
-from gradwatch._torch.recipe.table import RECIPE
 from gradwatch._torch.replay.rerun import MicroBatch, own_copy
 from gradwatch._torch.step_counter import StepCounter
 from gradwatch._torch.update import LoopState, Update
@@ -74,7 +74,8 @@ class TorchWatch(Watch):
         selected = options.select(self.model.parameters())
         for optimizer in inner:
             self.model.add_optimizer(optimizer)
-        super().__init__(monitor := open_monitor(current_rank()))
+        monitor = open_monitor(current_rank())
+        super().__init__(monitor)
         monitor.declare(selected)
         self.stopped = False
         self.closes_on_raise = False
@@ -123,8 +124,8 @@ class TorchWatch(Watch):
             # Rank 0 checks what is new on its own, and must not act on that before the others have heard.
             if self._run.every_step.acts_only_at_checks:
                 monitor.schedule.follows_novelty = False
-        self._run.followers = [kind(self.model, monitor) for kind in (*FOLLOWERS, *RECIPE)]
-        for follower in self._run.followers:
+        self._run.followers = Followers([kind(self.model, monitor) for kind in FOLLOWERS], monitor)
+        for follower in self._run.followers.members:
             self.on_close.callback(follower.close)
         self._graphs = Graphs()
         self._steps = Steps(self, optimizers)
@@ -151,11 +152,12 @@ class TorchWatch(Watch):
         return self._run.every_step.label_of(optimizer, parameters_of(optimizer))
 
     def _fingerprints(self) -> dict[str, Any]:
-        return {key: value for follower in self._run.followers for key, value in follower.state_dict().items()}
+        return {key: value for each in self._run.followers.members for key, value in each.state_dict().items()}
 
     def _expect(self, state: Mapping[str, Any]) -> None:
-        for follower in self._run.followers if not self._closed else ():
-            follower.load_state_dict(state)
+        if not self._closed:
+            for follower in self._run.followers.members:
+                follower.load_state_dict(state)
 
     def go_to(self, step: int) -> None:
         if self._counts_steps and self._begun is not None:
@@ -181,14 +183,15 @@ class TorchWatch(Watch):
     def _plan(self, batch: Any = None) -> None:
         is_due = False
         with self._monitor.guard("starting a step"):
-            is_due = self._monitor.schedule.due(self._step, _shapes(batch)) and self._can_record
+            if self._step != self._begun:
+                self._run.followers.tell("begin_step", self._step)
+            shapes = None if batch is None else _shapes(batch)
+            is_due = self._monitor.schedule.due(self._step, shapes) and self._can_record
             self._is_planned = is_due and self._monitor.schedule.is_planned
             if self._run.ranks:
                 self._run.ranks.plan(self._step, self._is_planned)
             if self._run.buffers and self._step != self._begun:
                 self._run.buffers.save()
-        if self._step != self._begun:
-            self._run.tell_followers(lambda follower: follower.begin_step(self._step))
         self._begun = self._step
         if not is_due:
             self._close_check()
@@ -249,7 +252,7 @@ class TorchWatch(Watch):
         check = self._check
         with self._monitor.guard("looking at the graph"):
             self._run.graphs[self._graphs.of(roots)] = check is not None and check.recorder.is_open
-        self._run.tell_followers(lambda follower: follower.before_backward(roots))
+            self._run.followers.tell("before_backward", roots)
         if check:
             self._follow_gradients(check, check.before_backward)
         try:
@@ -258,8 +261,7 @@ class TorchWatch(Watch):
             self._graphs.restart()
         if check:
             self._follow_gradients(check, check.after_backward)
-        if any(follower.awaits_gradients for follower in self._run.followers):
-            self._run.tell_followers(lambda follower: follower.after_backward())
+        self._run.followers.tell("after_backward")
         return result
 
     def _follow_gradients(self, check: CheckedUpdate, notify: Callable[[], None]) -> None:
@@ -320,7 +322,7 @@ class TorchWatch(Watch):
         offset = self._counter.offset_of(label) if self._counts_steps else 0
         self._counter.count_update(label, offset)
         self._step += max(offset, 0)
-        update = Update(self._run, self._step + min(offset, 0), optimizer, listed, scaler, self._check)
+        update = Update(self._run, self._step + min(offset, 0), optimizer, label, listed, scaler, self._check)
         if self._check:
             self._run.every_step.wait_for_devices()
         try:
@@ -420,8 +422,9 @@ class TorchWatch(Watch):
         outcomes, run.waiting = run.waiting, []
         with unheard(), self._monitor.guard("finishing the last checks", "check"):
             outcomes += run.every_step.read_the_rest()
-        for result in run.tell_followers(lambda follower: follower.finish(self._failed)):
-            outcomes.append(self._monitor.conclude(max(self._step - 1, 0), result))
+        with self._monitor.guard(FOLLOWING):
+            for result in run.followers.tell("finish", self._failed):
+                outcomes.append(self._monitor.conclude(max(self._step - 1, 0), result))
         if run.ranks:
             with self._monitor.guard("hearing from the other ranks", "check"):
                 outcomes = run.ranks.close(outcomes, self._failed)
@@ -444,5 +447,5 @@ def _close_at_exit(reference: "weakref.ref[TorchWatch]", monitor: Monitor) -> No
 
 
 def _shapes(batch: Any) -> Hashable:
-    leaves = private.tree_leaves(batch)[:8] if batch is not None else ()
+    leaves = private.tree_leaves(batch)[:8]
     return tuple(leaf.shape for leaf in leaves if isinstance(leaf, Tensor) and not leaf.is_nested) or None

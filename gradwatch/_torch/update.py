@@ -1,14 +1,12 @@
 """What gradwatch does at one call of an optimizer, on a checked step or not: read, check, agree, act."""
 
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
 
 from gradwatch._core.checks import Result
-from gradwatch._core.errors import contain
 from gradwatch._core.monitor import Monitor
 from gradwatch._core.outcome import Outcome
 from gradwatch._core.policy import Action
@@ -24,11 +22,10 @@ from gradwatch._torch.distributed import digests
 from gradwatch._torch.distributed.ranks import Message, Ranks
 from gradwatch._torch.engines.layout import Wrapper
 from gradwatch._torch.every_step import EveryStep
-from gradwatch._torch.followers import Follower
+from gradwatch._torch.followers import FOLLOWING, Followers
 from gradwatch._torch.model import Model
 
 MOST_ATTEMPTS = 3
-_FOLLOWING = "following the loop"
 _GAVE_UP = "so much work without a backward pass came before their update that recording it was over the budget."
 _BEGAN_LATE = "their forward pass came before the update ahead of theirs, where the recording starts."
 _OTHER_THREAD = "their backward pass runs on another thread than the optimizer's step, or only the first step did."
@@ -48,6 +45,7 @@ class LoopState:
     monitor: Monitor
     every_step: EveryStep
     buffers: BufferBackup | None
+    followers: Followers = field(init=False)
     ranks: Ranks | None = None
     graphs: dict[Graph, bool] = field(default_factory=dict)
     """Those of the backward passes since the last update, and whether each was recorded."""
@@ -59,19 +57,6 @@ class LoopState:
     saw_other_thread: bool = False
     """It has run a backward pass since the last update."""
     wrappers: list[Any] | None = None
-    followers: list[Follower] = field(default_factory=list)
-
-    def tell_followers(self, tell: Callable[[Follower], Result | None]) -> list[Result]:
-        """One that fails does not keep the others from hearing."""
-        results = []
-        with self.monitor.guard(_FOLLOWING):
-            for follower in self.followers:
-                try:  # a guard for each would cost more than most of them do
-                    if result := tell(follower):
-                        results.append(result)
-                except Exception as error:
-                    contain(error, _FOLLOWING, self.monitor.notice)
-        return results
 
 
 @dataclass
@@ -79,12 +64,15 @@ class Update:
     run: LoopState
     step: int
     optimizer: Any
+    label: str
     listed: list[Tensor]
     scaler: Scaler | None
     check: CheckedUpdate | None
     """None on a step that is not recorded."""
     observations: list[Observation] = field(default_factory=list)
     checked: CheckedGradients | None = None
+    overflows: bool = False
+    """The loss scaler skips this update."""
     ends_check: bool = False
     """It was checked, or one attempt too many has failed."""
 
@@ -96,10 +84,6 @@ class Update:
             outcomes = self._agree(self.run.ranks, outcomes, is_planned)
         return self._act(outcomes)
 
-    @property
-    def _overflows(self) -> bool:
-        return any(each.overflow and each.is_current for each in self.observations)
-
     def _read(self, is_scaled: bool) -> None:
         with (
             self.run.monitor.guard("reading the gradients"),
@@ -109,6 +93,8 @@ class Update:
             self.observations = self.run.every_step.read(
                 self.step, self.optimizer, self.listed, self.scaler, is_scaled, at_once=self.check is not None
             )
+        if self.observations:  # only the last can be this update's
+            self.overflows = self.observations[-1].overflow and self.observations[-1].is_current
 
     def _check(self) -> list[Outcome]:
         run = self.run
@@ -118,18 +104,18 @@ class Update:
             with monitor.guard("checking a step", "check"):
                 result = self._check_gradients(self.check)
             monitor.schedule.charge(self.check.take_seconds())
-        for followed in run.tell_followers(lambda follower: follower.before_update(self)):
-            result.add(followed)
-        outcomes, run.waiting = run.waiting, []
-        with monitor.guard("following the gradient norms"):
+        with monitor.guard("following the gradient norms"), private.without_function_modes():
+            for followed in run.followers.tell("before_update", self):
+                result.add(followed)
             self._note_what_ran()
+        outcomes, run.waiting = run.waiting, []
         for each in self.observations:
             if each.spoiled or each.spike or each.notices:
                 with unheard(), monitor.guard("explaining the gradient norm", "check"):
-                    found = result if each.is_current else Result()
-                    run.every_step.explain(each, found)
-                    if not each.is_current:
-                        outcomes.append(monitor.conclude(each.step, found))
+                    if each.is_current:
+                        run.every_step.explain(each, result)
+                    else:
+                        outcomes.append(run.every_step.conclude_late(each))
         if self.checked or result.findings or result.notices:
             with monitor.guard("concluding a check", "check"):
                 outcomes.append(self._conclude(result))
@@ -143,7 +129,7 @@ class Update:
     def _check_gradients(self, check: CheckedUpdate) -> Result:
         key = id(self.optimizer)
         check.follow(key, self.run.model.named(self.listed))
-        if self._overflows:  # the loss scaler deals with that, and the check stays due
+        if self.overflows:  # the loss scaler deals with that, and the check stays due
             return Result(notices=[each for each in check.take_news().notices if not each.is_suspicion])
         scale = self.scaler.get_scale() if self.scaler else 1.0
         factor = self.scaler.factor() if isinstance(self.scaler, Wrapper) else None
@@ -185,7 +171,7 @@ class Update:
     def _note_what_ran(self) -> None:
         for each in self.observations:
             each.note(is_checked=each.is_current and self.checked is not None)
-        if not self._overflows:
+        if not self.overflows:
             counts = self.check is not None and not (self.check.began_late or self.check.recorder.failed)
             for graph, is_recorded in self.run.graphs.items():
                 self.run.monitor.note_backward(self.step, graph.operations, graph.hand_written, is_recorded and counts)
@@ -230,7 +216,7 @@ class Update:
         run.drops |= action is not Action.CONTINUE
         if run.drops and run.model.updates_in_backward:
             run.monitor.notice(_TOO_LATE)
-        if run.buffers and (self._overflows or run.drops):
+        if run.buffers and (self.overflows or run.drops):
             with run.monitor.guard("restoring buffers"):
                 run.buffers.repair()
         if self.check and self.checked and not run.drops:
@@ -241,12 +227,14 @@ class Update:
     def finish(self, evaluations: int) -> None:
         """After the optimizer has stepped. `evaluations` counts the calls of its closure."""
         monitor = self.run.monitor
-        monitor.schedule.charge(self.run.every_step.norms.join(), "sentinel")
+        if delay := self.run.every_step.norms.join():
+            monitor.schedule.charge(delay, "sentinel")
         if self.check:
             with monitor.guard("checking the update", "check"):
                 self._keep(self.check.check_applied(evaluations))
-        for result in self.run.tell_followers(lambda follower: follower.after_update(self)):
-            self._keep(result)
+        with monitor.guard(FOLLOWING):
+            for result in self.run.followers.tell("after_update", self):
+                self._keep(result)
 
     def _keep(self, result: Result) -> None:
         """What calls for an action waits for the next update."""

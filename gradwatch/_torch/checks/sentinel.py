@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from operator import is_
 from typing import NamedTuple
 
 import numpy as np
@@ -62,6 +63,10 @@ class Sentinel:
         self.failed_attempts = 0
         """At checking this optimizer's update."""
         self._spikes = Spikes()
+        self._wiring = wiring.Wiring([], bool)
+
+    def holds(self, parameters: list[Tensor]) -> bool:
+        return len(parameters) == len(self.parameters) and all(map(is_, parameters, self.parameters))
 
     def hold(self, model: Model, parameters: list[Tensor], has_trained: Callable[[str], bool]) -> None:
         self.parameters = parameters
@@ -83,7 +88,8 @@ class Sentinel:
 
     def read(self, is_current: bool) -> Observation:
         seen = self.unread.popleft()
-        norms, seen.is_current = seen.reading.norms(), is_current
+        seen.is_current = is_current
+        norms = seen.reading.norms()
         seen.norm = math.hypot(*norms.tolist())
         if not math.isfinite(seen.norm) and is_current and seen.reading.order is None:
             norms = self._exact_norms()  # the squares of finite values can overflow
@@ -127,7 +133,9 @@ class Unoptimized:
                 continue
             now = _Unheld(steps, fingerprint(parameter), fingerprint(parameter.grad))
             first = earlier.get(name, now)
-            self._seen[name] = first = now if relative_distance(now.weight, first.weight) else first
+            if relative_distance(now.weight, first.weight):
+                first = now
+            self._seen[name] = first
             # A model whose training is over keeps its last gradient.
             if steps - first.step >= UNCHANGED_STEPS and relative_distance(now.gradient, first.gradient):
                 stuck.append(name)

@@ -27,15 +27,19 @@ class RecipeFollower(Follower):
         return ()
 
     def before_update(self, update: "Update") -> Result | None:
-        with private.without_function_modes():
-            self.unsaid += self.suspect(update)
+        self.unsaid += self.suspect(update)
         if not self.unsaid:
             return None
         # Ranks must act together, and they meet only at checks.
         acts = any(self.monitor.options.acts_on(notice.code) for notice in self.unsaid)
-        return None if acts and self.monitor.rank is not None and not update.check else self.finish(failed=False)
+        if acts and self.monitor.rank is not None and not update.check:
+            return None
+        return self._say()
 
     def finish(self, failed: bool) -> Result | None:
+        return self._say()
+
+    def _say(self) -> Result | None:
         notices, self.unsaid = self.unsaid, []
         return Result(notices=notices) if notices else None
 

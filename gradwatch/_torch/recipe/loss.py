@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
+from itertools import filterfalse
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -23,9 +24,12 @@ MOST_LOSSES = 256
 
 
 def losses_among(roots: Sequence[Any]) -> list[Numbers]:
+    losses = []
     with private.without_function_modes(), private.without_dispatch_modes():
-        scalars = [each for each in roots if isinstance(each, Tensor) and each.numel() == 1 and is_ordinary(each)]
-        return [Numbers(each.sum() if each.dim() else each) for each in scalars if each.is_floating_point()]
+        for root in roots:
+            if isinstance(root, Tensor) and root.numel() == 1 and is_ordinary(root) and root.is_floating_point():
+                losses.append(Numbers(root.sum() if root.dim() else root))
+    return losses
 
 
 class Losses(RecipeFollower):
@@ -41,30 +45,38 @@ class Losses(RecipeFollower):
 
     def before_backward(self, roots: Sequence[Any]) -> None:
         self._last = losses_among(roots)
-        self.awaits_gradients = not all(math.isfinite(each.read()) for each in self._last if each.is_on_host)
 
     def after_backward(self) -> None:
-        with unheard():
-            gradients = (each.grad for each in self.model.parameters().values() if each.grad is not None)
-            if self.awaits_gradients and is_finite(gradients):
-                self._earlier = self._last
+        for loss in self._last:
+            if loss.is_on_host and not math.isfinite(loss.read()):
+                with unheard(), self.monitor.guard("looking at the gradients of a loss that is not finite"):
+                    if is_finite(each.grad for each in self.model.parameters().values() if each.grad is not None):
+                        self._earlier = self._last
+                return
 
     def suspect(self, update: "Update") -> Iterator[Notice]:
-        self._unread += [(update.step, each) for each in (*self._earlier, *self._last)]
+        for loss in (*self._earlier, *self._last):
+            self._unread.append((update.step, loss))
         self._earlier = []
         self._last = []
         for seen in update.observations:
-            values = []
-            while self._unread and self._unread[0][0] <= seen.step and self._unread[0][1].has_arrived:
-                step, loss = self._unread.popleft()
-                values += [loss.read()] if step == seen.step else []
+            values = self._take_until(seen.step)
             if values and update.check:
                 self.monitor.note_examined({"nonfinite_loss": RULED_OUT})
-            bad = [each for each in values if not math.isfinite(each)]
-            if bad and not seen.spoiled:
+            bad = next(filterfalse(math.isfinite, values), None)
+            if bad is not None and not seen.spoiled:
                 text = (
-                    f"step {seen.step}: the loss is {bad[0]}, though its gradients are finite (their norm is "
+                    f"step {seen.step}: the loss is {bad}, though its gradients are finite (their norm is "
                     f"{seen.norm:.3g}). Look for a mean over no items, as when all targets "
                     "are ignored, for an infinite term, or for a sum that overflows float16."
                 )
                 yield Notice(text, "nonfinite_loss", step=seen.step, key="nonfinite_loss")
+
+    def _take_until(self, last_step: int) -> list[float]:
+        """The losses of that step. Those of earlier ones are dropped."""
+        values = []
+        while self._unread and self._unread[0][0] <= last_step and self._unread[0][1].has_arrived:
+            step, loss = self._unread.popleft()
+            if step == last_step:
+                values.append(loss.read())
+        return values

@@ -88,7 +88,10 @@ class Modes(RecipeFollower):
             self._is_current = False
             is_seen = any(owner.trained for owner in self._owners.values()) or not self._owners
             self.monitor.note_examined({"train_mode": RULED_OUT if is_seen else "the model was never in train mode"})
-        if names := [name or "the model" for each in lost for name in each.trained if name not in _in_train_mode(each)]:
+        names = []
+        for owner in lost:
+            names += [name or "the model" for name in owner.trained if name not in _in_train_mode(owner)]
+        if names:
             yield lost_train_mode(names, lost[0].last_step, "Call model.train() after each validation.")
 
 
@@ -99,10 +102,12 @@ def _in_train_mode(owner: _Owner) -> list[str]:
 def _is_updated(owner: _Owner, update: "Update") -> bool:
     """Not a part that has been frozen, nor the other player of a GAN."""
     module = owner.module()
-    own = set() if module is None else {id(each) for each in module.parameters() if each.requires_grad}
+    if module is None:
+        return False
+    own = {id(each) for each in module.parameters() if each.requires_grad}
     parts = update.run.model.parts
-    stepped = (each for each in update.listed if each.grad is not None) if own else ()
-    return any(id(parts[id(each)].weight if id(each) in parts else each) in own for each in stepped)
+    stepped = (each for each in update.listed if each.grad is not None)
+    return bool(own) and any(id(parts[id(each)].weight if id(each) in parts else each) in own for each in stepped)
 
 
 def _owner_of(name: str, modules: dict[str, nn.Module]) -> str:

@@ -80,8 +80,8 @@ class Resume(RecipeFollower):
                 self.monitor.note_examined({"resume": "gradwatch's state is from another step than the trainer's"})
         optimizer = update.optimizer
         if isinstance(optimizer, Optimizer) and (self._saved_states or optimizer not in self._optimizers):
-            label = self._optimizers[optimizer] = update.run.every_step.label_of(optimizer, update.listed)
-            if saved := self._saved_states.pop(label, None):
+            self._optimizers[optimizer] = update.label
+            if saved := self._saved_states.pop(update.label, None):
                 yield from resume.lost_state(type(optimizer).__name__, saved, self._state_of(optimizer))
 
     def close(self) -> None:

@@ -95,7 +95,7 @@ class Schedules(RecipeFollower):
         if self._saved_step is not None and abs(update.step - self._saved_step) > 1:
             self._saved = {}  # the trainer saved its own state later
         self._saved_step = None
-        label = update.run.every_step.label_of(optimizer, update.listed)
+        label = update.label
         rates = self._rates.get(label)
         if rates is None or rates.optimizer() is not optimizer:
             rates = self._rates[label] = _Rates(weakref.ref(optimizer), None if rates else self._saved.get(label))
@@ -130,20 +130,25 @@ class Schedules(RecipeFollower):
         return Notice(text, "schedule", key="schedule")
 
     def finish(self, failed: bool) -> Result | None:
-        """A schedule in epochs looks like one in updates that lags, until the run ends at just that many updates."""
-        for rates in self._rates.values() if not (failed or self._has_spoken) else ():
-            for followed, scheduler in rates.alive():
-                if not (length := followed.length) or followed.starts_late:
-                    continue
-                position = scheduler.last_epoch
-                ends_here = rates.total >= LEAST_UPDATES and abs(rates.total - length) <= max(1, 0.02 * length)
-                is_unused = followed.least_epoch and rates.total >= max(length, LEAST_UPDATES) and not position
-                if (ends_here and position < length / 2) or is_unused:
-                    self.unsaid.append(self._notice(scheduler, length, rates, "The run ended there."))
-                fits = position >= 0.9 * min(length, rates.total)
-                reason = RULED_OUT if fits else "it steps less often than the optimizer, and may count epochs"
-                self.monitor.note_examined({"schedule": reason})
+        if not (failed or self._has_spoken):
+            for rates in self._rates.values():
+                self._judge_the_end(rates)
         return super().finish(failed)
+
+    def _judge_the_end(self, rates: _Rates) -> None:
+        """A schedule in epochs looks like one in updates that lags, until the run ends at just that many updates."""
+        for followed, scheduler in rates.alive():
+            length = followed.length
+            if not length or followed.starts_late:
+                continue
+            position = scheduler.last_epoch
+            ends_here = rates.total >= LEAST_UPDATES and abs(rates.total - length) <= max(1, 0.02 * length)
+            is_unused = followed.least_epoch and rates.total >= max(length, LEAST_UPDATES) and not position
+            if (ends_here and position < length / 2) or is_unused:
+                self.unsaid.append(self._notice(scheduler, length, rates, "The run ended there."))
+            fits = position >= 0.9 * min(length, rates.total)
+            reason = RULED_OUT if fits else "it steps less often than the optimizer, and may count epochs"
+            self.monitor.note_examined({"schedule": reason})
 
 
 def _misfit(followed: _Followed, length: float, rates: _Rates, is_rising: bool) -> str | None:
