@@ -54,7 +54,9 @@ class BatchHistory:
 
     def _spacing_at(self, step: int) -> int:
         age = 0 if self._first_step is None else step - self._first_step
-        return 1 if age <= EVERY_STEP_UNTIL else 4 if age < EVERY_FOURTH_UNTIL else self._spacing
+        if age <= EVERY_STEP_UNTIL:
+            return 1
+        return 4 if age < EVERY_FOURTH_UNTIL else self._spacing
 
     def wants(self, step: int) -> bool:
         if len(self._repeats) >= REPEATS:

@@ -273,7 +273,8 @@ class Monitor:
     def close(self) -> None:
         """Finishes the pictures and the notifications. No thread or process is left."""
         self._closed = True
-        output, self.output = self.output, None
+        output = self.output
+        self.output = None
         if output:
             with self.guard("drawing pictures", "check"):
                 output.finish_pictures()

@@ -30,7 +30,8 @@ class OptimizerLog:
     def note(self, step: int, norms: NDArray[np.float64], is_checked: bool) -> None:
         """One update's gradient norms, with zero where there is no gradient."""
         self.updates += 1
-        self.checked_updates += is_checked
+        if is_checked:
+            self.checked_updates += 1
         if is_checked or np.count_nonzero(norms):
             self.has_trained = True
             self._novelty.note(step, [("optimizer", self.label)], is_checked)

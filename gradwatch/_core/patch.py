@@ -24,7 +24,8 @@ def patch(owner: object, name: str, wrapper: Wrapper, decorate: Wrapper | None =
     Patches of one attribute may be undone in any order and on any thread. A wrapper that is added twice runs once.
     `decorate` is applied to the function that takes the attribute's place.
     """
-    key, added = (id(owner), name), [wrapper]
+    key = (id(owner), name)
+    added = [wrapper]
     with _lock:
         installed = _patches[key] = _patches.get(key) or _Patch(owner, name, decorate)
         installed.set_wrappers([*installed.wrappers, wrapper])
@@ -52,7 +53,8 @@ def patched(owner: object, name: str, wrapper: Wrapper, decorate: Wrapper | None
 
 class _Patch:
     def __init__(self, owner: Any, name: str, decorate: Wrapper | None) -> None:
-        self._owner, self._name = owner, name
+        self._owner = owner
+        self._name = name
         self._before = vars(owner).get(name, _ABSENT)
         self.wrappers: list[Wrapper] = []
         static: Any = inspect.getattr_static(owner, name) if isinstance(owner, type) else None
@@ -74,7 +76,8 @@ class _Patch:
         chain = self._original
         for wrapper in dict.fromkeys(wrappers):
             chain = functools.partial(wrapper, chain)
-        self.wrappers, self._chain = wrappers, chain
+        self.wrappers = wrappers
+        self._chain = chain
 
     def uninstall(self) -> None:
         # If someone else has since wrapped the patch, it stays and passes calls through.
@@ -82,9 +85,12 @@ class _Patch:
             self._assign(self._before)
 
     def _assign(self, value: object) -> None:
-        owner, name = self._owner, self._name
-        if isinstance(owner, type):
-            delattr(owner, name) if value is _ABSENT else setattr(owner, name, value)
+        owner = self._owner
+        name = self._name
+        if isinstance(owner, type) and value is _ABSENT:
+            delattr(owner, name)
+        elif isinstance(owner, type):
+            setattr(owner, name, value)
         elif value is _ABSENT:
             del vars(owner)[name]
         else:

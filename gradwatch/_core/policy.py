@@ -48,7 +48,9 @@ class KnownCauses:
             # NaN weights follow from a NaN gradient, and make every later gradient NaN.
             if cause not in self._known and not (nonfinite and not alert.operation and "NaN" in self._known):
                 leads.append(alert)
-            self._known.update([cause, "NaN"] if nonfinite else [cause])
+            self._known.add(cause)
+            if nonfinite:
+                self._known.add("NaN")
         self._known.update((alert.parameter, alert.kind == "nonfinite") for alert in alerts)
         return leads
 
@@ -58,7 +60,9 @@ class Policy:
         self.alerts: list[Alert] = []
         self.count = 0
         self.causes: set[object] = set()
-        self._options, self._notice, self._speaks = options, notice, speaks
+        self._options = options
+        self._notice = notice
+        self._speaks = speaks
         self._occurrences: Counter[tuple[str, str, int]] = Counter()
         self._warned = KnownCauses()
 
@@ -74,7 +78,8 @@ class Policy:
                 )
                 kept += [lead for lead in leads if lead not in kept][: max(room + MOST_LATE_CAUSES - len(kept), 0)]
                 break
-            self._occurrences[key := (alert.parameter, alert.kind, alert.rank)] += 1
+            key = (alert.parameter, alert.kind, alert.rank)
+            self._occurrences[key] += 1
             seen = self._occurrences[key]
             if seen <= REPEATS_KEPT or seen.bit_count() == 1:
                 kept.append(alert)
@@ -85,7 +90,8 @@ class Policy:
 
     def restore(self, alerts: Sequence[Alert], count: int) -> None:
         """A cause that outlives a resume is still said aloud once more: the old warning is in another log."""
-        self.alerts[:], self.count = alerts, count
+        self.alerts[:] = alerts
+        self.count = count
         self.causes = set(map(cause_of, alerts))
         self._occurrences = Counter((alert.parameter, alert.kind, alert.rank) for alert in alerts)
 
@@ -100,7 +106,9 @@ class Policy:
             raise GradientError(alerts, [each for each in suspicions if self._options.response(each.code) == "raise"])
         if self._speaks:
             self._warn(alerts)
-        return Action.STOP if "stop" in actions else Action.SKIP if "skip" in actions else Action.CONTINUE
+        if "stop" in actions:
+            return Action.STOP
+        return Action.SKIP if "skip" in actions else Action.CONTINUE
 
     def _call(self, response: Callable[[Alert | Notice], object], subject: Alert | Notice) -> None:
         try:

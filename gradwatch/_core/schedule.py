@@ -85,7 +85,8 @@ class Schedule:
         """May be called for each update of the step."""
         cost = self._spent["check"] - self._spent_at_last_check
         self._spent_at_last_check = self._spent["check"]
-        was_planned, self.is_planned = self.is_planned, False
+        was_planned = self.is_planned
+        self.is_planned = False
         if step == self._last_checked:
             self._last_cost += cost
             return

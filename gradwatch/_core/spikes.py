@@ -14,6 +14,7 @@ WINDOW = 128
 LEAST_HISTORY = 20  # early norms move too fast to have a level
 LEAST_FACTOR = 10.0  # healthy runs often reach 3 to 5 times their median
 LEAST_DEVIATIONS = 6.0  # for runs with heavy tails, such as those with a batch of one
+LASTING_STEPS = 3
 _SIGMA_PER_MAD = 1.4826
 
 
@@ -32,14 +33,16 @@ class Spikes:
         """Takes one step's norm. For a spike, returns how many times the running level it is."""
         if not 0 < norm < math.inf:
             return None
-        value, factor = math.log(norm), None
+        value = math.log(norm)
+        factor = None
         if len(self._history) >= LEAST_HISTORY and value - self._lowest > math.log(LEAST_FACTOR):
             history = np.array(self._history)
-            level, self._lowest = float(np.median(history)), float(history.min())
+            level = float(np.median(history))
+            self._lowest = float(history.min())
             deviation = _SIGMA_PER_MAD * float(np.median(abs(history - level)))
             ordinary = history[~np.array(self._spiked)]
             far = value - level > max(math.log(LEAST_FACTOR), LEAST_DEVIATIONS * deviation)
-            lasting = list(self._spiked)[-3:] == [True] * 3
+            lasting = all(list(self._spiked)[-LASTING_STEPS:])
             if far and not lasting and value > ordinary[-LEAST_HISTORY:].max(initial=-math.inf) + math.log(2):
                 factor = math.exp(value - level)
         self._history.append(value)

@@ -27,7 +27,8 @@ class Watch(ABC):
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self._step = 0
-        self._closed = self._failed = False
+        self._closed = False
+        self._failed = False
 
     @property
     def alerts(self) -> list[Alert]:

@@ -124,7 +124,8 @@ class Recipe:
         self._read_batch()  # the last step's, since this one's would make the host wait
         self._unread = (step, self._samples) if self._samples else None
         self._samples = []
-        notices, self._unsaid = self._unsaid, []
+        notices = self._unsaid
+        self._unsaid = []
         notices += self._judge_mode(step)
         optimizer = private.optimizer_of(self._trainer)
         if len(self._first_rates) < resume.FIRST_RATES:

@@ -12,7 +12,9 @@ from gradwatch._numerics.verdict import Compared
 from gradwatch._reporting.thinning import ThinnedCurve, Thinning, Write
 
 # TensorBoard opens on its cards in alphabetical order, so digits put these three first.
-VERDICT, ALERTS, SUSPICIONS = "0_verdict", "1_alerts", "2_suspicions"
+VERDICT = "0_verdict"
+ALERTS = "1_alerts"
+SUSPICIONS = "2_suspicions"
 
 DENSE_POINTS = 1000
 DENSE_PARAMETER_POINTS = 200
@@ -27,7 +29,8 @@ class Curves:
 
     def __init__(self, write: Write, mirror: Write) -> None:
         """`mirror` gets no tag with a parameter's name in it: some loggers make file names of tags."""
-        self._write, self._mirror = write, mirror
+        self._write = write
+        self._mirror = mirror
         self._readings = ThinnedCurve(write, DENSE_POINTS)
         self._checks = ThinnedCurve(self._write_check, DENSE_POINTS)
         self._parameters = ThinnedCurve(write, DENSE_PARAMETER_POINTS)
@@ -62,7 +65,8 @@ class Curves:
         """The alerts of this step, and the suspicions so far. A step that was not checked has no count of alerts:
         a zero there would show a lasting fault as gone."""
         if step > self._counted_step:
-            self._counted_step, self._alerts = step, None
+            self._counted_step = step
+            self._alerts = None
         if alerts is not None:
             self._alerts = (self._alerts or 0) + alerts
         values = {SUSPICIONS: suspicions} | ({} if self._alerts is None else {ALERTS: self._alerts})
@@ -72,7 +76,10 @@ class Curves:
         self, step: int, verdicts: Sequence[Compared], alerts: Sequence[Alert], totals: Mapping[str, float]
     ) -> None:
         if step > self._step:
-            self._step, self._totals, self._worst_by_path, self._error_by_parameter = step, {}, {}, {}
+            self._step = step
+            self._totals = {}
+            self._worst_by_path = {}
+            self._error_by_parameter = {}
         alerted = dict.fromkeys((alert.parameter, alert.path == UPDATE) for alert in alerts)
         # A difference that is ignored or deliberate leaves the curves calm.
         shown = [v for v in verdicts if ((v.parameter, v.path == UPDATE) in alerted if v.kind else not v.blind)]
@@ -87,7 +94,8 @@ class Curves:
         values = dict(self._totals)
         for path, worst in self._worst_by_path.items():
             if worst.kind == "nonfinite" or not math.isnan(worst.gap.error):
-                values[f"relative_error/{path}"], values[f"cosine/{path}"] = worst.gap.error, worst.gap.cosine
+                values[f"relative_error/{path}"] = worst.gap.error
+                values[f"cosine/{path}"] = worst.gap.cosine
             values[f"excess/{path}"] = _excess(worst)
         excess = max(map(_excess, self._worst_by_path.values()), default=0.0)
         self._checks.add(self._step, values, excess, faulty=excess > 1)

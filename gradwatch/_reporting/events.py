@@ -41,7 +41,8 @@ def scatter_tag(parameter: str) -> str:
 class EventFile:
     def __init__(self, append: Callable[[bytes], bool]) -> None:
         """`append` returns whether it took all the bytes."""
-        self._append, self._is_whole = append, True
+        self._append = append
+        self._is_whole = True
         self._write(file_version="brain.Event:2")
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:

@@ -24,7 +24,8 @@ class LocalFiles:
     """Unbuffered and without a thread: a full disk shows here and now, and `kill -9` loses nothing."""
 
     def __init__(self, folder: LocalFolder, report: Notify) -> None:
-        self._folder, self._report = folder, report
+        self._folder = folder
+        self._report = report
         self._open: dict[str, FileIO] = {}
         self.failure: str | None = None
 
@@ -78,8 +79,10 @@ class UploadedFiles:
     """An upload that fails loses nothing: it is tried again, and until then the totals there are not the last."""
 
     def __init__(self, folder: RemoteFolder, report: Notify) -> None:
-        self._folder, self._report = folder, report
-        self._lock, self._wake = threading.Lock(), threading.Event()
+        self._folder = folder
+        self._report = report
+        self._lock = threading.Lock()
+        self._wake = threading.Event()
         self._contents: dict[str, bytearray] = {}
         self._changed: dict[str, None] = {}
         self._to_continue: set[str] = set()
@@ -100,7 +103,8 @@ class UploadedFiles:
 
     def replace(self, name: str, content: bytes) -> None:
         with self._lock:
-            self._contents[name], self._changed[name] = bytearray(content), None
+            self._contents[name] = bytearray(content)
+            self._changed[name] = None
 
     def publish(self) -> None:
         """Starts an upload now, and says so if an earlier one failed. It never waits."""
@@ -126,7 +130,8 @@ class UploadedFiles:
             self._wake.clear()
             is_last = self._closing
             with self._lock:
-                names, self._changed = self._changed, {}
+                names = self._changed
+                self._changed = {}
             with self._uploading(self._failures.append):
                 for name in sorted(names, key=lambda name: is_last and name == FILE_NAME):  # it marks the run as closed
                     self._upload(name)

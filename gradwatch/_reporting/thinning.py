@@ -25,7 +25,8 @@ class ThinnedCurve:
 
     def __init__(self, write: Write, dense: int) -> None:
         self._write = write
-        self._routine, self._turns = Thinning(dense), Thinning(dense // 10)
+        self._routine = Thinning(dense)
+        self._turns = Thinning(dense // 10)
         self._held: tuple[float, int, Mapping[str, float]] | None = None
         self._was_faulty = False
 
@@ -41,6 +42,7 @@ class ThinnedCurve:
             self.flush()
 
     def flush(self) -> None:
-        held, self._held = self._held, None
+        held = self._held
+        self._held = None
         if held:
             self._write(*held[1:])

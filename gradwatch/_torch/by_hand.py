@@ -121,8 +121,8 @@ class HandUpdates:
         """As a pass begins. Returns the weights, once they have been seen to change without an update."""
         self.idle_passes += 1
         self._passes += 1
-        unusual = self.idle_passes - 2 * self._most_passes - has_optimizer
-        if not _is_looked_at(unusual) or devices.is_capturing():
+        usual_passes = 2 * self._most_passes + (1 if has_optimizer else 0)
+        if not _is_looked_at(self.idle_passes - usual_passes) or devices.is_capturing():
             return []
         with unheard():
             leaves = list(filter(_is_readable, _leaves(roots)))
@@ -132,7 +132,8 @@ class HandUpdates:
         changed = sum(checksums[id(leaf)] != earlier[id(leaf)] for leaf in lasting)
         self._looks.append(Look(checksums, [leaf for leaf in leaves if type(leaf) is Tensor]))
         # A layer may also change a weight of its own, as an embedding with `max_norm` does.
-        self._changes += changed > (len(lasting) // 2 if has_optimizer else 0)
+        if changed > (len(lasting) // 2 if has_optimizer else 0):
+            self._changes += 1
         if self._changes < (CHANGES_BESIDE_AN_OPTIMIZER if has_optimizer else 1):
             return []
         self._forget()

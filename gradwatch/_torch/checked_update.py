@@ -126,7 +126,8 @@ class CheckedUpdate:
             if self.recorder.collectives:
                 self._unseen.update(self.recorder.collectives.found_in(recording))
             reached = {name for name, leaf in recording.parameters.items() if recording.live[leaf].reached}
-            self._passes.append(ended := _Pass(Result(), reached, recording.began_earlier))
+            ended = _Pass(Result(), reached, recording.began_earlier)
+            self._passes.append(ended)  # first, so that a check which fails leaves the pass on record
             ended.result = self._checker.check_pass(recording, self.request, self._scope.judge)
         self._seconds += time.perf_counter() - start
 
@@ -220,7 +221,8 @@ class CheckedUpdate:
         return news
 
     def copy_optimizer(self, key: int, optimizer: object) -> Result:
-        model, parameters = self._checker.model, self._windows[key].parameters
+        model = self._checker.model
+        parameters = self._windows[key].parameters
         if not isinstance(optimizer, Share):
             step = OptimizerStep(
                 model, optimizer if isinstance(optimizer, Optimizer) else None, parameters, self._afterwards

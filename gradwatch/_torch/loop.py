@@ -361,7 +361,8 @@ class TorchWatch(Watch):
                 self._monitor.schedule.demand()
 
     def after_update(self, optimizer: Any, evaluations: int) -> None:
-        update, self._update = self._update, None
+        update = self._update
+        self._update = None
         if update is None:
             return
         with unheard() if update.check else nullcontext():
@@ -397,7 +398,8 @@ class TorchWatch(Watch):
         self._counter.end_step()
 
     def _close_check(self) -> None:
-        check, self._check = self._check, None
+        check = self._check
+        self._check = None
         if check:
             with self._monitor.guard("finishing a check", "check"):
                 self._open_check.close()
@@ -419,7 +421,8 @@ class TorchWatch(Watch):
         usual_passes = max(1, 2 * self._counter.most_passes) if run.every_step.optimizers else 0
         if not self._failed and self._counter.passes > usual_passes:
             self._say_that_nothing_steps()
-        outcomes, run.waiting = run.waiting, []
+        outcomes = run.waiting
+        run.waiting = []
         with unheard(), self._monitor.guard("finishing the last checks", "check"):
             outcomes += run.every_step.read_the_rest()
         with self._monitor.guard(FOLLOWING):

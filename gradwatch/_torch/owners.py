@@ -12,6 +12,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from gradwatch._core.instances import instances_of
+from gradwatch._torch.tensors import distinct
+
 
 def roots_of(parameters: Sequence[Tensor], are_young: bool = False) -> list[nn.Module]:
     """The outermost modules that hold any. Those that were just made are found without going through every object."""
@@ -19,30 +22,31 @@ def roots_of(parameters: Sequence[Tensor], are_young: bool = False) -> list[nn.M
     if not wanted:
         return []
     if are_young:
-        roots = _roots_among([*gc.get_objects(0), *gc.get_objects(1)], wanted)
+        young = [*gc.get_objects(0), *gc.get_objects(1)]
+        roots = _roots_among([each for each in young if issubclass(type(each), nn.Module)], wanted)
         if wanted <= _held_by(roots):
             return roots
-    return _roots_among(gc.get_objects(), wanted)
+    return _roots_among(instances_of(nn.Module), wanted)
 
 
 def all_parameters() -> list[Tensor]:
     """Those of every module, in each model's order."""
-    modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
-    children = {id(child) for module in modules for child in _registered(module, "_modules")}
-    found = _parameters_in([module for module in modules if id(module) not in children])
-    return list({id(each): each for each in found}.values())
+    return distinct(_parameters_in(_outermost(instances_of(nn.Module))))
 
 
-def _roots_among(objects: Iterable[object], wanted: set[int]) -> list[nn.Module]:
-    modules = [each for each in objects if issubclass(type(each), nn.Module)]
+def _outermost(modules: list[nn.Module]) -> list[nn.Module]:
     children = {id(child) for module in modules for child in _registered(module, "_modules")}
-    outermost = [(module, _held_by([module])) for module in modules if id(module) not in children]
+    return [module for module in modules if id(module) not in children]
+
+
+def _roots_among(modules: list[nn.Module], wanted: set[int]) -> list[nn.Module]:
+    outermost = [(module, _held_by([module])) for module in _outermost(modules)]
     roots = []
     for module, held in sorted(outermost, key=lambda pair: (-len(pair[1] & wanted), -len(pair[1]))):
         if held & wanted:
             roots.append(module)
             wanted = wanted - held
-    return roots  # type: ignore[return-value]
+    return roots
 
 
 def _held_by(roots: Iterable[object]) -> set[int]:

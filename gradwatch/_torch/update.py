@@ -108,7 +108,8 @@ class Update:
             for followed in run.followers.tell("before_update", self):
                 result.add(followed)
             self._note_what_ran()
-        outcomes, run.waiting = run.waiting, []
+        outcomes = run.waiting
+        run.waiting = []
         for each in self.observations:
             if each.spoiled or each.spike or each.notices:
                 with unheard(), monitor.guard("explaining the gradient norm", "check"):

@@ -92,7 +92,8 @@ class Norms:
     def _on_total_norm(self, proceed: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or is_replaying() or type(tensors) is not list or args[:1] != (2,):
             return proceed(tensors, *args, **kwargs)
-        given, thread = list[Tensor](), threading.get_ident()
+        given = list[Tensor]()
+        thread = threading.get_ident()
 
         def note(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() == thread:  # the patch also reaches other threads
@@ -129,15 +130,22 @@ class Norms:
             return Reading(present, _to_host(self._clipped[2]), order)
         if not scale and kinds == {Tensor} and (packed := self._buffer_for(gradients)):
             return Reading(present, packed.norms(gradients))
+        return Reading(present, self._read_on_device(gradients, scale))
+
+    def _read_on_device(
+        self, gradients: list[Tensor], scale: Callable[[Tensor], Tensor] | None
+    ) -> NDArray[np.float64] | devices.Transfer:
         device = gradients[0].device
-        stream = self._streams.get(device) or self._streams.setdefault(device, devices.SideStream(device))
+        if device not in self._streams:
+            self._streams[device] = devices.SideStream(device)
         # An optimizer that is given scaled gradients unscales them in place. Another device's are not on this stream.
         beside = not (scale or self._is_overwritten or gradients[0].is_cpu) and len(set(map(_device, gradients))) == 1
         self._read_beside = (gradients, list(map(private.version_of, gradients))) if beside else None
-        with torch.no_grad(), stream.reading(gradients, beside):
+        with torch.no_grad(), self._streams[device].reading(gradients, beside):
             norms = _norms(gradients)
-            norms = norms / scale(torch.ones((), device=norms.device)) if scale else norms
-            return Reading(present, _to_host(norms))
+            if scale:
+                norms = norms / scale(torch.ones((), device=norms.device))
+            return _to_host(norms)
 
     def _buffer_for(self, gradients: list[Tensor]) -> _Packed | None:
         """None unless they are few numbers, and dense real ones on the CPU."""
@@ -160,17 +168,16 @@ class Norms:
         assert self._clipped is not None
         positions, versions, _ = self._clipped
         order: list[Any] = list(map(positions.get, map(id, gradients)))
-        if None in order or set(map(sub, map(private.version_of, gradients), map(versions.__getitem__, order))) - {
-            0,
-            1,
-        }:
+        if None in order:
             return None
-        return order
+        writes = set(map(sub, map(private.version_of, gradients), map(versions.__getitem__, order)))
+        return order if writes <= {0, 1} else None
 
     def join(self) -> float:
         """Call it after the update. Returns the seconds for which earlier readings have held the device up."""
         if self._read_beside:
-            (gradients, versions), self._read_beside = self._read_beside, None
+            (gradients, versions) = self._read_beside
+            self._read_beside = None
             self._is_overwritten = list(map(private.version_of, gradients)) != versions
         if not self._streams:
             return 0.0

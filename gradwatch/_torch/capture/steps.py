@@ -90,7 +90,9 @@ class Steps:
     """
 
     def __init__(self, observer: Observer, optimizers: Iterable[Optimizer]) -> None:
-        self._observer, self._owner, self._undo = weakref.proxy(observer), weakref.ref(observer), ExitStack()
+        self._observer = weakref.proxy(observer)
+        self._owner = weakref.ref(observer)
+        self._undo = ExitStack()
         self._hooks: weakref.WeakKeyDictionary[Optimizer, _Hooks] = weakref.WeakKeyDictionary()
         self.early = EarlyUpdates()
         self._seen: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -146,8 +148,9 @@ class Steps:
     def _discover(self, optimizer: Optimizer, *_: Any) -> None:
         if not (torch.compiler.is_compiling() or optimizer in self._seen or is_replaying()):
             self._seen.add(optimizer)
-            for each in innermost(optimizer) if self._observer.holds_model(optimizer) else ():
-                self.adopt(each)
+            if self._observer.holds_model(optimizer):
+                for each in innermost(optimizer):
+                    self.adopt(each)
 
     def _on_backward(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         creates_graph = len(args) > 3 and args[3] and not kwargs.get("accumulate_grad")
@@ -190,9 +193,10 @@ class Steps:
             layout.wrapper.begin_step()
         self.called.discard(layout.wrapper)
         result = proceed(*args, **kwargs)
-        for share in () if layout.wrapper in self.called else layout.shares:
-            share.show_overflow()
-            self._report(share, layout.wrapper)
+        if layout.wrapper not in self.called:
+            for share in layout.shares:
+                share.show_overflow()
+                self._report(share, layout.wrapper)
         return result
 
     def _end_early_updates(self) -> None:
@@ -228,7 +232,8 @@ class Steps:
         watched = self._hooks_of(scaler, optimizer)
         try:
             for _, hooks in watched:
-                hooks.scaler, hooks.has_stepped = scaler, False
+                hooks.scaler = scaler
+                hooks.has_stepped = False
             result = proceed(scaler, optimizer, *args, **kwargs)
             for inner, hooks in watched:
                 if not hooks.has_stepped and len(watched) == 1:

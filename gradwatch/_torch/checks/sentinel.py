@@ -126,7 +126,8 @@ class Unoptimized:
         self._seen: dict[str, _Unheld] = {}
 
     def observe(self, model: Model, held: set[int], steps: int) -> list[Notice]:
-        earlier, self._seen = self._seen, {}
+        earlier = self._seen
+        self._seen = {}
         stuck = []
         for name, parameter in model.parameters().items():
             if id(parameter) in held or parameter.grad is None or not fingerprint(parameter.grad).any():

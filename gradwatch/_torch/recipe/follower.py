@@ -40,7 +40,8 @@ class RecipeFollower(Follower):
         return self._say()
 
     def _say(self) -> Result | None:
-        notices, self.unsaid = self.unsaid, []
+        notices = self.unsaid
+        self.unsaid = []
         return Result(notices=notices) if notices else None
 
 
@@ -78,7 +79,8 @@ class FirstCall:
         self._stop = self._stop or calls.listen(self)
 
     def stop(self) -> None:
-        stop, self._stop = self._stop, None
+        stop = self._stop
+        self._stop = None
         if stop:
             stop()
 
