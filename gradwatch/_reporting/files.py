@@ -34,7 +34,8 @@ class LocalFiles:
         with self._writing():
             if name not in self._open:
                 self._folder.path.mkdir(parents=True, exist_ok=True)
-                file = self._open[name] = FileIO(self._folder.path / name, "a+")
+                file = FileIO(self._folder.path / name, "a+")
+                self._open[name] = file
                 file.seek(max(file.tell() - 1, 0))
                 content = _line_end(file.read(1)) + content
             if self._open[name].write(content) < len(content):

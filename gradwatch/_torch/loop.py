@@ -250,7 +250,8 @@ class TorchWatch(Watch):
             self._say_that_nothing_steps()
             self._close_check()
         check = self._check
-        with self._monitor.guard("looking at the graph"):
+        with self._monitor.guard("looking at a backward pass"):
+            self._steps.follow_engines()
             self._run.graphs[self._graphs.of(roots)] = check is not None and check.recorder.is_open
             self._run.followers.tell("before_backward", roots)
         if check:

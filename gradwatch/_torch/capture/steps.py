@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
-from itertools import chain, filterfalse
+from itertools import chain
 from types import FrameType
 from typing import Any, Protocol
 
@@ -164,25 +164,26 @@ class Steps:
             return proceed(*args, **kwargs)
         for hooks in self._hooks.values():
             hooks.before_backward()
-        self._follow_engines()
         try:
             self.in_backward = True
-            result = self._observer.around_backward(args[0], lambda: proceed(*args, **kwargs))
+            result = self._observer.around_backward(args[0], partial(proceed, *args, **kwargs))
         finally:
             self.in_backward = False
         if self.early.optimizers:
             self._observer.after_pass(self._end_early_updates)
         return result
 
-    def _follow_engines(self) -> None:
+    def follow_engines(self) -> None:
+        """Call it as a backward pass begins."""
         model = self._observer.model
-        with self._observer.guard("looking for a training engine"):
-            model.find_engines()
-            for optimizer, layout in list(model.layouts.items()):
-                if layout.wrapper and layout.wrapper not in self._wrappers:
-                    self._wrappers.add(layout.wrapper)
-                    on_step = partial(self._on_engine_step, weakref.ref(optimizer))
-                    self._undo.callback(patch(layout.wrapper.optimizer(), "step", on_step))
+        model.find_engines()
+        if not model.layouts:
+            return
+        for optimizer, layout in list(model.layouts.items()):
+            if layout.wrapper and layout.wrapper not in self._wrappers:
+                self._wrappers.add(layout.wrapper)
+                on_step = partial(self._on_engine_step, weakref.ref(optimizer))
+                self._undo.callback(patch(layout.wrapper.optimizer(), "step", on_step))
 
     def _on_engine_step(self, inner: Callable[[], Any], proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """After an overflow, an engine drops the gradients and never calls torch's optimizer."""
@@ -297,7 +298,7 @@ class _Hooks:
         if not callable(closure):
             self._decide(optimizer)
         self._depth = 1
-        self._caller = next(filterfalse(_is_around_hooks, _stack()))
+        self._caller = _caller_of_hooks()
         if not callable(closure):
             return None
         self._observer.before_closure(optimizer)
@@ -364,8 +365,11 @@ class _Hooks:
                     self._share.clear()
 
 
-def _is_around_hooks(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith(("gradwatch.", "torch._dynamo."))
+def _caller_of_hooks() -> FrameType:
+    frame = sys._getframe(1)
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(("gradwatch.", "torch._dynamo.")):
+        frame = frame.f_back
+    return frame
 
 
 def _stack() -> Iterator[FrameType]:
