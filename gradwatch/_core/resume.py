@@ -44,7 +44,8 @@ def distances(saved: Mapping[str, Fingerprint], now: Mapping[str, Fingerprint]) 
     for name, fingerprint in now.items():
         if name in saved and saved[name]["shape"] == fingerprint["shape"]:
             both = zip(saved[name]["values"], fingerprint["values"], strict=True)
-            if pairs := [pair for pair in both if None not in pair]:
+            pairs = [pair for pair in both if None not in pair]
+            if pairs:
                 before, after = np.array(pairs, np.float64).T
                 size = max(np.linalg.norm(before), np.linalg.norm(after))
                 is_cast = any(np.array_equal(each, after) for each in _casts(before))
@@ -117,14 +118,18 @@ class ModelComparison:
         self._saved = saved
         self._read = read
         self._distances: dict[str, dict[str, float]] = {kind: {} for kind in _REMEDIES}
+        self._unmatched: list[str] = []
         self._has_seen_forward = False
         self._compare()
 
     def _compare(self) -> None:
+        self._unmatched = []
         for kind, now in self._read().items():
             known = self._distances[kind]
             for name, distance in distances(self._saved[kind], now).items():
                 known[name] = 0.0 if known.get(name) == 0 else distance
+            saved = self._saved[kind]
+            self._unmatched += [name for name in now if name not in saved or saved[name]["shape"] != now[name]["shape"]]
 
     def before_forward(self) -> None:
         self._compare()
@@ -132,7 +137,11 @@ class ModelComparison:
 
     @property
     def examined(self) -> str:
-        return RULED_OUT if self._distances["weights"] else "no weight could be compared with a saved one"
+        if not self._distances["weights"]:
+            return "no weight could be compared with a saved one"
+        if self._unmatched:
+            return f"nothing was saved with the name and shape of {list_names(self._unmatched)}"
+        return RULED_OUT
 
     def conclude(self) -> list[Notice]:
         """Before the first update."""

@@ -214,6 +214,16 @@ def test_resumes_that_are_meant(options):
     assert not resumed(**options)
 
 
+def test_a_weight_that_was_saved_under_another_name_is_not_ruled_out():
+    def rename(saved):
+        saved["model"]["head.weight"] = saved["model"].pop("3.weight")
+        fingerprints = saved["watch"]["fingerprints"]["weights"]
+        fingerprints["head.weight"] = fingerprints.pop("3.weight")
+
+    assert not resumed(edit=rename)
+    assert examined()["resume"] == "nothing was saved with the name and shape of 3.weight"
+
+
 def test_a_validation_right_after_the_resume_that_leaves_eval_mode_on():
     assert "until step 11" in resumed(then=lambda parts: parts["model"].eval())["train_mode"]
 
