@@ -19,11 +19,12 @@ class BufferBackup:
         self._saved: list[tuple[nn.Module, str, torch.Tensor]] = []
 
     def save(self) -> None:
-        buffers = ((module, name, getattr(module, name, None)) for module, name in self._places)
+        self._saved = []
         with unheard():
-            self._saved = [
-                (m, name, b.detach().clone()) for m, name, b in buffers if b is not None and not nn.parameter.is_lazy(b)
-            ]
+            for module, name in self._places:
+                buffer = getattr(module, name, None)
+                if buffer is not None and not nn.parameter.is_lazy(buffer):
+                    self._saved.append((module, name, buffer.detach().clone()))
 
     def repair(self) -> None:
         with unheard(), torch.no_grad():

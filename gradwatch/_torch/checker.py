@@ -105,22 +105,25 @@ class Checker:
 def _eager_runs(recording: Recording) -> list[Recording]:
     found = []
     for call in recording.calls_of(Kind.REGION):
-        if region := call.node.region:
-            try:
-                eager = recording.live[call.node].eager = region.record_backward(call.incoming, region.hooks)
-            except NotCheckable as error:
-                recording.live[call.node].eager = error
-                continue
-            outside = [source for source in call.node.sources if source and source[0].kind is not Kind.LEAF]
-            eager.beyond = [name for source in outside for name in recording.nearest(source)] or eager.beyond
-            eager.further = [*recording.behind(source[0] for source in outside), *recording.further]
-            found.append(eager)
+        region = call.node.region
+        if region is None:
+            continue
+        try:
+            eager = region.record_backward(call.incoming, region.hooks)
+        except NotCheckable as error:
+            recording.live[call.node].eager = error
+            continue
+        activations = [source for source in call.node.sources if source and source[0].kind is not Kind.LEAF]
+        eager.continues_in(recording, activations)
+        recording.live[call.node].eager = eager
+        found.append(eager)
     return found
 
 
 def _idle_paths(recording: Recording, options: Options) -> list[Unchecked]:
     """Those that were asked for by name, and have nothing to compare."""
-    nodes, reasons = recording.nodes, {}
+    nodes = recording.nodes
+    reasons = {}
     if all(device == devices.CPU for node in nodes for device in node.devices):
         reasons["cpu"] = "training already runs there."
     if not any(node.kind is Kind.REGION or (node.kernel and node.kernel.is_graph) for node in nodes):

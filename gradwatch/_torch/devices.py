@@ -28,7 +28,8 @@ def _free_in_caching_allocator(module: Any, device: torch.device) -> float:
     """What the driver has left and what torch has cached, up to the share of the device that the process may use."""
     if not hasattr(module, "mem_get_info"):
         return math.inf
-    (free, total), allocated = module.mem_get_info(device), module.memory_allocated(device)
+    free, total = module.mem_get_info(device)
+    allocated = module.memory_allocated(device)
     share = attempt(partial(_allowed_share, module, device)) or 1.0
     return float(min(free + module.memory_reserved(device), share * total) - allocated)
 
@@ -201,11 +202,6 @@ class Waits:
         return tensor
 
 
-def _reach(event: torch.Event | None) -> None:
-    if event is not None and not event.query():
-        event.synchronize()
-
-
 def is_capturing() -> bool:
     """Whether this thread's work goes into a CUDA graph. Nothing runs then, and waiting would spoil the graph."""
     module = _capturing_module()
@@ -236,7 +232,8 @@ class Transfer:
         return self._copied is None or self._copied.query()
 
     def wait(self) -> Tensor:
-        _reach(self._copied)
+        if self._copied is not None and not self._copied.query():
+            self._copied.synchronize()
         return self._tensor
 
 
@@ -307,7 +304,8 @@ class Autocast:
     @contextmanager
     def entered(self) -> Iterator[None]:
         """Unlike `torch.autocast`, this neither fills nor clears the cache of cast weights."""
-        before, cached = Autocast.current(), torch.is_autocast_cache_enabled()
+        before = Autocast.current()
+        cached = torch.is_autocast_cache_enabled()
         dtypes = [(each, torch.get_autocast_dtype(each)) for each, _ in self.enabled]
         try:
             torch.set_autocast_cache_enabled(False)

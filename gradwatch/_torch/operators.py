@@ -185,20 +185,27 @@ def operator_of(function: Any) -> Operator:
         if space in ("aten", "prims"):
             return replace(named(name.removesuffix("_")), writes=writes)
         return Operator(qualified, writes, hand_written="c10d" not in space, communicates="c10d" in space)
-    name, home = getattr(function, "__name__", ""), getattr(function, "__module__", None) or "torch"
+    name = getattr(function, "__name__", "")
+    home = getattr(function, "__module__", None) or "torch"
     if home.startswith("torch.distributed"):
         return Operator(name, communicates=True)
     if home.partition(".")[0] != "torch":  # a library's own function, which asks for overrides as torch's do
         return Operator(name, unfolds=True)
     if name in ("__get__", "__set__") and function.__self__.__name__ in _VALUE_ATTRIBUTES:
         return named(function.__self__.__name__) if name == "__get__" else Operator("set_data", ((0, "self"),))
-    is_special = name.startswith("__")
-    plain = name.strip("_") if is_special else name.removesuffix("_")
-    in_place = (
-        plain == "setitem" or (is_special and plain[1:] in _ARITHMETIC and plain[0] == "i") or name == f"{plain}_"
-    )
-    operator = named(plain[1:] if is_special and plain[0] in "ir" and plain[1:] in _ARITHMETIC else plain)
-    return replace(operator, writes=((0, "tensor"),)) if in_place and not operator.passive else operator
+    plain, is_in_place = _plain_name(name)
+    operator = named(plain)
+    return replace(operator, writes=((0, "tensor"),)) if is_in_place and not operator.passive else operator
+
+
+def _plain_name(name: str) -> tuple[str, bool]:
+    """Such as "add" for `add_`, `__radd__` and `__iadd__`, and whether it writes to its first argument."""
+    if not name.startswith("__"):
+        return name.removesuffix("_"), name.endswith("_") or name == "setitem"
+    plain = name.strip("_")
+    if plain[:1] in ("i", "r") and plain[1:] in _ARITHMETIC:
+        return plain[1:], plain[0] == "i"
+    return plain, plain == "setitem"
 
 
 def argument(place: Argument, args: Sequence[Any], kwargs: Mapping[str, Any], default: Any = None) -> Any:
@@ -207,8 +214,10 @@ def argument(place: Argument, args: Sequence[Any], kwargs: Mapping[str, Any], de
 
 def written_by(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
     written = [argument(place, args, kwargs) for place in operator.writes]
-    if kwargs:
-        written += [kwargs.get("out"), args[0] if kwargs.get("inplace") is True else None]
+    if "out" in kwargs:
+        written.append(kwargs["out"])
+    if kwargs.get("inplace") is True:
+        written.append(args[0])
     return tensors_in(written) if written else []
 
 
@@ -220,8 +229,11 @@ def dropout_of(operator: Operator, args: Sequence[Any]) -> Argument | None:
 
 
 def may_draw(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    place = dropout_of(operator, args) if operator.random else None
-    return operator.random and (place is None or bool(argument(place, args, kwargs, operator.family is None)))
+    if not operator.random:
+        return False
+    place = dropout_of(operator, args)
+    drops_by_default = operator.family is None  # attention does not
+    return place is None or bool(argument(place, args, kwargs, drops_by_default))
 
 
 def without_dropout(

@@ -1,5 +1,6 @@
 """Every private torch API that gradwatch relies on. tests/torch_backend/test_private.py pins what each does."""
 
+import os
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -56,16 +57,22 @@ COMPILED_GRAPH = "CompiledFunction"
 RECORDING = "recording a step"
 FEATURES = {
     RECORDING: (
-        *(ENGINE, FUNCTION_CONTEXT, "torch._C:_current_graph_task_id", "torch._C:_DisableTorchDispatch"),
-        *("torch._C:_push_on_torch_function_stack", "torch._C:_pop_torch_function_stack"),
-        *("torch._C:_len_torch_function_stack", "torch._C:_get_function_stack_at"),
-        *("torch._C._autograd:_top_saved_tensors_default_hooks", "torch._C:_are_functorch_transforms_active"),
-        *("torch._C:_push_on_torch_dispatch_stack", "torch._C:_pop_torch_dispatch_stack"),
-        *("torch._C._autograd:_get_sequence_nr", "torch._C._functorch:is_legacy_batchedtensor"),
-        *(
-            "torch._C._autograd:_push_saved_tensors_default_hooks",
-            "torch._C._autograd:_pop_saved_tensors_default_hooks",
-        ),
+        ENGINE,
+        FUNCTION_CONTEXT,
+        "torch._C:_current_graph_task_id",
+        "torch._C:_DisableTorchDispatch",
+        "torch._C:_push_on_torch_function_stack",
+        "torch._C:_pop_torch_function_stack",
+        "torch._C:_len_torch_function_stack",
+        "torch._C:_get_function_stack_at",
+        "torch._C._autograd:_top_saved_tensors_default_hooks",
+        "torch._C:_are_functorch_transforms_active",
+        "torch._C:_push_on_torch_dispatch_stack",
+        "torch._C:_pop_torch_dispatch_stack",
+        "torch._C._autograd:_get_sequence_nr",
+        "torch._C._functorch:is_legacy_batchedtensor",
+        "torch._C._autograd:_push_saved_tensors_default_hooks",
+        "torch._C._autograd:_pop_saved_tensors_default_hooks",
         "torch.autograd.forward_ad:_current_level",
         *MODULE_HOOKS,
         *OPTIMIZER_HOOKS,
@@ -144,7 +151,7 @@ def local_shard(tensor: Tensor) -> Tensor:
 def unwrapped(tensor: Any, waits: bool = True) -> Tensor:
     """What a distributed tensor wraps. The wait goes around the wrapper, so training still makes its own."""
     tensor = local_shard(tensor)
-    if type(tensor).__name__ != DISTRIBUTED_TENSORS[1]:
+    if type(tensor).__name__ != "AsyncCollectiveTensor":
         return cast(Tensor, tensor)
     return wait_for(tensor.elem) if waits else cast(Tensor, tensor.elem)
 
@@ -306,25 +313,32 @@ def is_device_handler(frame: FrameType) -> bool:
 def declare_to_torchscript(function: Callable[..., Any], operator: str | None) -> None:
     """TorchScript knows builtins by identity, so it must be told of a patched one. None forgets it."""
     table = torch.jit._builtins._get_builtin_table()
-    table.pop(id(function), None) if operator is None else table.update({id(function): operator})
+    if operator is None:
+        table.pop(id(function), None)
+    else:
+        table[id(function)] = operator
 
 
 def function_of_script(script: Any) -> tuple[Callable[..., Any], list[Tensor], set[str]]:
     """A pure function of a scripted call's arguments and its module's tensors; those tensors; its operators."""
-    graph, tensors = script.inlined_graph.copy(), []
+    graph = script.inlined_graph.copy()
+    tensors = []
     if isinstance(script, torch._C.ScriptMethod):
         values: dict[int, Any] = {next(graph.inputs()).unique(): script.owner}
         for node in graph.findAllNodes("prim::GetAttr"):
-            value = values[node.output().unique()] = values[node.input().unique()].getattr(node.s("name"))
+            value = values[node.input().unique()].getattr(node.s("name"))
+            values[node.output().unique()] = value
             if isinstance(value, Tensor):
                 tensors.append(value)
                 node.output().replaceAllUsesWith(graph.addInput().setType(node.output().type()))
             elif not isinstance(value, torch._C.ScriptModule):
-                (constant := graph.insertConstant(value)).node().moveBefore(node)
+                constant = graph.insertConstant(value)
+                constant.node().moveBefore(node)
                 node.output().replaceAllUsesWith(constant)
         torch._C._jit_pass_dce(graph)
         graph.eraseInput(0)
-    operators = {word.partition("(")[0][6:] for word in str(graph).split() if word.startswith("aten::")}
+    calls = [word.removeprefix("aten::") for word in str(graph).split() if word.startswith("aten::")]
+    operators = {call.partition("(")[0] for call in calls}
     return torch._C._create_function_from_graph("script", graph), list(tensors), operators
 
 
@@ -408,12 +422,16 @@ def running_graph() -> tuple[set[str], list[set[str]]] | None:
     if not isinstance(module, torch.fx.GraphModule):
         return None
     outside = set[str]()
-    forwards: dict[str, set[str]] = {}
+    forwards: list[set[str]] = []
     for name, each in module.named_modules():
-        nodes = each.graph.nodes if isinstance(each, torch.fx.GraphModule) and "bwd_body" not in name else ()
+        is_traced_forward = isinstance(each, torch.fx.GraphModule) and "bwd_body" not in name
+        nodes = cast(Any, each).graph.nodes if is_traced_forward else ()
         calls = {getattr(node.target, "__name__", str(node.target)) for node in nodes if node.op.startswith("call_")}
-        (forwards.setdefault(name, set()) if "fwd_body" in name else outside).update(calls)
-    return outside, list(forwards.values())
+        if "fwd_body" in name:
+            forwards.append(calls)
+        else:
+            outside |= calls
+    return outside, forwards
 
 
 def library_backward(operator: Any) -> tuple[str, Callable[..., Any] | None]:
@@ -468,9 +486,11 @@ def step_hook_tables(optimizer: torch.optim.Optimizer) -> tuple[Any, Any]:
     return optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
 
 
-def default_store(prefix: str) -> Any:
+def default_store(folder: str) -> Any:
+    """A part of the process group's store that is gradwatch's own, and new to this attempt at the job."""
     c10d: Any = torch.distributed.distributed_c10d
-    return c10d.PrefixStore(prefix, c10d._get_default_store())
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun keeps its store over a restart
+    return c10d.PrefixStore(f"gradwatch/{restarts}/{folder}", c10d._get_default_store())
 
 
 def group_of(argument: Any) -> Any:

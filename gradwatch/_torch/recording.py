@@ -112,6 +112,9 @@ class Kernel:
     dirty: bool = False
     """It returns one of its inputs."""
     is_graph: bool = False
+    """It is a compiled graph."""
+    wrappers: dict[int, Callable[[Tensor], Tensor]] = field(default_factory=dict)
+    """For the inputs of a tensor subclass, whose plain values are kept: what gives them their class again."""
     device_modes: list[Any] = field(default_factory=list)
     """What set the default device while it ran."""
     region: "Region | None" = None
@@ -140,65 +143,74 @@ class Region:
 
 @dataclass(eq=False)
 class Node:
+    """One call in the forward pass, or a leaf. Most fields keep their default on most nodes."""
+
+    # Its place in the graph.
     kind: Kind
     operator: Operator
     site: Site = field(default_factory=Site)
     sources: list[Edge | None] = field(default_factory=list)
     """For each input, where its gradient goes. None for a constant."""
+    order: int = field(default_factory=_orders.__next__)
+    key: Hashable = None
+    """The same for the same call in another step."""
+    name: str | None = None
+    """A parameter's name, or why the node is unrecorded."""
+
+    # What is needed to run it again.
     function: Callable[..., Any] | None = None
     arguments: tuple[tuple[Any, ...], dict[str, Any]] = field(default_factory=lambda: ((), {}))
     inputs: list[Snapshot | None] | None = None
     """None once released, or if the scope keeps no values of this node."""
     outputs: list[Snapshot | None] = field(default_factory=list)
+    sample: "Sample | None" = None
     devices: list[torch.device] = field(default_factory=list)
     autocast: Autocast = NO_AUTOCAST
-    unit: float = FLOAT32_UNIT
     written: int | None = None
     """The input that it overwrites."""
     view: View | None = None
     """The part of that input that it overwrites."""
-    shapes: dict[int, torch.Size] = field(default_factory=dict)
-    """Of the outputs whose gradient may arrive in the shape of their base."""
     draws: list[Tensor] | None = None
     hides_draws: bool = False
+    random_states: dict[torch.device, Tensor] = field(default_factory=dict)
+    """Where the draws are not known: the generators that moved meanwhile, as they were before."""
+
+    # What is needed to read and judge its gradients.
+    unit: float = FLOAT32_UNIT
     judged: list["Judged"] = field(default_factory=list)
     """The aten kernels of its forward pass."""
     opaque: bool = False
     """Some of its kernels cannot be judged alone, so it is judged as a whole."""
-    leaks: tuple[Leak, ...] = ()
-    """Among its constants."""
-    borrowers: dict["Leak", "Node"] = field(default_factory=dict)
-    """By the place that a leak of its own came from, an operator on the way to the loss that used it."""
-    random_states: dict[torch.device, Tensor] = field(default_factory=dict)
-    """Where the draws are not known: the generators that moved meanwhile, as they were before."""
+    shapes: dict[int, torch.Size] = field(default_factory=dict)
+    """Of the outputs whose gradient may arrive in the shape of their base."""
+    hooks: dict[int, Site] = field(default_factory=dict)
+    """By output, where a gradient hook was registered."""
+    differentiated: bool = False
+    """A derivative of it is part of the loss, so gradient also enters it from the side."""
+    is_distributed: bool = False
+    """Its tensors are spread over ranks or on their way, so no values are kept and it cannot run again."""
+
+    # What may explain a wrong or a missing gradient.
     saved_through: str | None = None
     """The hook that packed what it saved for backward."""
     edited: bool = False
     """One of its tensors was overwritten behind autograd's back before the backward pass."""
     shares_memory: bool = False
     """One of its inputs can be overwritten from outside torch, as through a NumPy array."""
+    leaks: tuple[Leak, ...] = ()
+    """Among its constants."""
+    borrowers: dict["Leak", "Node"] = field(default_factory=dict)
+    """By the place that a leak of its own came from, an operator on the way to the loss that used it."""
+
+    # What only some kinds of node have.
     body: Body | None = None
     kernel: Kernel | None = None
     region: Region | None = None
-    name: str | None = None
-    """A parameter's name, or why the node is unrecorded."""
-    hooks: dict[int, Site] = field(default_factory=dict)
-    """By output, where a gradient hook was registered."""
-    differentiated: bool = False
-    """A derivative of it is part of the loss, so gradient also enters it from the side."""
+    crossing: "Crossing | None" = None
     items: Tensor | int | None = None
     """For a reduction to one number: over how many items."""
-    key: Hashable = None
-    """The same for the same call in another step."""
-    sample: "Sample | None" = None
-    is_distributed: bool = False
-    """Its tensors are spread over ranks or on their way, so no values are kept and it cannot run again."""
-    wrappers: dict[int, Callable[[Tensor], Tensor]] = field(default_factory=dict)
-    """For the inputs of a tensor subclass, whose plain values are kept: what gives them their class again."""
-    crossing: "Crossing | None" = None
     value: Tensor | None = None
     """For a parameter that is a piece of a flat one, and so no leaf of autograd's."""
-    order: int = field(default_factory=_orders.__next__)
 
     @staticmethod
     def next_order() -> int:
@@ -213,8 +225,9 @@ class Node:
     def filled(self, inputs: Sequence[Any], arguments: Any = None) -> tuple[tuple[Any, ...], dict[str, Any]]:
         arguments = arguments or self.arguments
         inputs = list(inputs)
-        for index, wrap in self.wrappers.items():
-            inputs[index] = wrap(inputs[index])
+        if self.kernel:
+            for index, wrap in self.kernel.wrappers.items():
+                inputs[index] = wrap(inputs[index])
         args, kwargs = map_leaves(lambda each: inputs[each.index] if type(each) is Slot else each, arguments)
         return args, kwargs
 
@@ -222,9 +235,11 @@ class Node:
         self.inputs = self.draws = self.body = self.sample = self.crossing = None
         self.outputs = []
         if self.kernel:
-            self.kernel.closure, self.kernel.region = [], None
-        for graph in self.region.graphs if self.region else ():
-            graph.release()
+            self.kernel.closure = []
+            self.kernel.region = None
+        if self.region:
+            for graph in self.region.graphs:
+                graph.release()
         self.region = None
 
 
@@ -315,6 +330,11 @@ class Recording:
     """Of the kernel in whose backward this pass ran."""
     objective: "Objective | None" = None
 
+    def continues_in(self, outer: "Recording", edges: Sequence[Edge | None]) -> None:
+        """The gradients of its leaves that are no parameters go on along these edges of `outer`."""
+        self.beyond = [name for edge in edges for name in outer.nearest(edge)] or self.beyond
+        self.further = [*outer.behind(edge[0] for edge in edges if edge), *outer.further]
+
     def calls_of(self, *kinds: Kind) -> list[Call]:
         """Those that a gradient reached, from the loss backwards."""
         calls = [
@@ -352,8 +372,8 @@ class Recording:
     def bits(self, names: Iterable[str], others: bool = False) -> int:
         """Those of the named parameters, and perhaps of the leaves that are no parameters."""
         chosen = set(names)
-        digits = ["01"[leaf.name in chosen or (others and leaf.name is None)] for leaf in reversed(self.leaves)]
-        return int("".join(digits) or "0", 2)
+        flags = [leaf.name in chosen or (others and leaf.name is None) for leaf in self.leaves]
+        return int("".join("1" if flag else "0" for flag in reversed(flags)) or "0", 2)  # adding up bits is quadratic
 
     def names(self, bits: int) -> list[str]:
         pairs = zip(self.leaves, reversed(f"{bits:b}"), strict=False)
@@ -368,8 +388,12 @@ class Recording:
 
     def nearest(self, edge: Edge | None) -> list[str]:
         """The parameters of the first layers that a gradient along this edge reaches."""
-        names = self._nearest.get(edge[0], ()) if edge else ()
-        return list(dict.fromkeys(each for name in names for each in ([name] if name else self.beyond)))
+        if edge is None:
+            return []
+        names: list[str] = []
+        for name in self._nearest.get(edge[0], ()):
+            names += [name] if name else self.beyond
+        return list(dict.fromkeys(names))
 
     @cached_property
     def _nearest(self) -> dict[Node, tuple[str | None, ...]]:
@@ -379,12 +403,16 @@ class Recording:
             sources = sorted((edge[0] for edge in all_sources(node) if edge[0] in found), key=lambda each: -each.order)
             own = [name for each in (node, *sources) if (name := parameter_of(each))]
             further = list(dict.fromkeys(name for each in sources for name in found[each]))[:MOST_NEAREST]
-            found[node] = tuple(own or further) if own or node.kind is not Kind.LEAF else (None,)
+            is_outside = node.kind is Kind.LEAF and not own
+            found[node] = (None,) if is_outside else tuple(own or further)
         return found
 
 
 def all_sources(node: Node) -> list[Edge]:
-    return [*filter(None, node.sources), *(node.kernel.hidden.values() if node.kernel else ())]
+    sources = [source for source in node.sources if source]
+    if node.kernel:
+        sources += node.kernel.hidden.values()
+    return sources
 
 
 def parameter_of(node: Node) -> str | None:
@@ -396,7 +424,8 @@ def parameter_of(node: Node) -> str | None:
 
 def ancestors(edges: Iterable[Edge | None]) -> list[Node]:
     """Every node that gradient flows to from these edges, in the order of the forward pass."""
-    stack, found = [edge[0] for edge in edges if edge], set()
+    stack = [edge[0] for edge in edges if edge]
+    found = set()
     while stack:
         if (node := stack.pop()) not in found:
             found.add(node)

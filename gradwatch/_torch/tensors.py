@@ -85,7 +85,8 @@ def local_part(tensor: Tensor) -> Tensor:
 
 def copy_of(tensor: Tensor, device: torch.device | None = None, non_blocking: bool = False) -> Tensor:
     """With the same strides, gaps and overlaps included, since kernels go wrong on just those."""
-    tensor, device = tensor.detach(), device or tensor.device
+    tensor = tensor.detach()
+    device = device or tensor.device
     if tensor.layout == torch.strided and not tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
         extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         if extent != tensor.numel() and extent <= 8 * tensor.numel():
@@ -116,10 +117,12 @@ def gaps_between(observed: Mapping[Key, Tensor], reference: Mapping[Key, Tensor]
     """For each key that either side has. The host waits once for all of them."""
     norms = {}
     for key in {**observed, **reference}:
-        theirs = flatten(reference[key]) if key in reference else None
-        ours = flatten(observed[key], None if theirs is None else theirs.device) if key in observed else None
-        ours = torch.zeros_like(theirs) if ours is None else ours  # type: ignore[arg-type]
-        theirs = torch.zeros_like(ours) if theirs is None else theirs
+        if key in reference:
+            theirs = flatten(reference[key])
+            ours = flatten(observed[key], theirs.device) if key in observed else torch.zeros_like(theirs)
+        else:
+            ours = flatten(observed[key])
+            theirs = torch.zeros_like(ours)
         norms[key] = torch.stack([each @ each for each in (ours, theirs, ours - theirs)]).sqrt()
     return {key: Gap(*row.tolist()) for key, row in on_host(norms).items()}
 
@@ -137,21 +140,23 @@ def fingerprint(tensor: Tensor) -> Tensor:
     if tensor.numel() > FINGERPRINT_SIZE:
         room = FINGERPRINT_SIZE
         steps = [1] * tensor.dim()
-        for left, dim in enumerate(sorted(range(tensor.dim()), key=tensor.size)):
-            kept = min(tensor.size(dim), max(round(room ** (1 / (tensor.dim() - left))), 1))
-            steps[dim], room = tensor.size(dim) // kept | 1, room // kept
+        for done, dim in enumerate(sorted(range(tensor.dim()), key=tensor.size)):
+            fair_share = round(room ** (1 / (tensor.dim() - done)))
+            kept = min(tensor.size(dim), max(fair_share, 1))
+            steps[dim] = tensor.size(dim) // kept | 1  # odd, so that it does not fall in with a power of two
+            room //= kept
         tensor = tensor[tuple(slice(None, None, step) for step in steps)]
     return tensor.clone()
 
 
-def digest(tensor: Tensor, first_row: int = 0) -> Tensor:
-    """Four numbers that are linear in the tensor. Those of its shards along the first dimension add up to them."""
+def digest(tensor: Tensor) -> Tensor:
+    """Four numbers that are linear in the tensor: sums over about 64 of its columns, weighted by waves."""
     dense = tensor.detach().to_dense().real
     rows = dense.reshape(len(dense) if dense.dim() else 1, dense.shape[1:].numel())
     rows = rows[:, :: rows.shape[1] // 64 | 1].float()
     row, column = (torch.arange(1, size + 1, device=rows.device, dtype=torch.float32) for size in rows.shape)
     rates = torch.arange(1, 5, device=rows.device, dtype=torch.float32)[:, None].sqrt()
-    return (((row + first_row) * rates).cos()[:, :, None] * rows * (column * rates).sin()[:, None, :]).sum((1, 2))
+    return ((row * rates).cos()[:, :, None] * rows * (column * rates).sin()[:, None, :]).sum((1, 2))
 
 
 def relative_distance(one: Tensor, other: Tensor) -> float:
@@ -162,7 +167,9 @@ def relative_distance(one: Tensor, other: Tensor) -> float:
     second = flatten(other, first.device)
     finite = first.isfinite() & second.isfinite()
     distance, size = (float(torch.where(finite, each, 0).norm()) for each in (first - second, second))
-    return distance / size if size else float("inf") if distance else 0.0
+    if size:
+        return distance / size
+    return float("inf") if distance else 0.0
 
 
 def is_finite(tensors: Iterable[Tensor]) -> bool:
@@ -179,4 +186,6 @@ def uniform(like: Tensor, *seed: object) -> Tensor:
     # A large tensor repeats a prime number of draws, which no row length divides.
     values = torch.empty(min(count, 65521), dtype=torch.float32, device="cpu").uniform_(-1, 1, generator=generator)
     values = values.to(like.device, non_blocking=True)
-    return (values.repeat(count // len(values) + 1)[:count] if count > len(values) else values).reshape(like.shape)
+    if count > len(values):
+        values = values.repeat(count // len(values) + 1)[:count]
+    return values.reshape(like.shape)

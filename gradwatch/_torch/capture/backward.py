@@ -13,7 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 from gradwatch._torch import devices, private
 from gradwatch._torch.aten.judge import Judge
 from gradwatch._torch.capture.dispatch import Guard, KernelObserver, observe_with
-from gradwatch._torch.capture.edges import AutogradEdge, walk
+from gradwatch._torch.capture.edges import AutogradEdge, leaves_among, walk
 from gradwatch._torch.capture.intercept import leave_stack
 from gradwatch._torch.capture.nodes import Nodes
 from gradwatch._torch.distributed.gradients import arrival
@@ -34,6 +34,8 @@ _SIDE_OUTPUT = (
     "Return that tensor from the compiled call."
 )
 _Slots = Sequence[Tensor | None]
+_Copy = tuple[object, Tensor]
+"""The identity of a live gradient, and the copy that was kept of it."""
 
 
 class OwnHook(partial[Any]):
@@ -53,67 +55,84 @@ class LivePass:
         outer: "LivePass | None",
     ) -> None:
         """`targets` are the `inputs=` of the call, if any. `outer` is the pass that this one runs inside."""
-        self._nodes, self._guard, self._judge, self._handles = nodes, guard, judge, ExitStack()
-        self._leaf_values: dict[Node, Tensor] = {}
-        self._observers: dict[Node, KernelObserver] = {}
-        starts = [get_gradient_edge(root) if isinstance(root, Tensor) else root for root in roots]
-        functions = list(walk(start.node for start in starts))
-        self._leaves = [leaf for each in functions if isinstance(leaf := getattr(each, "variable", None), Tensor)]
-        nodes.autograd.name_newcomers(self._leaves)
-        edges = [
-            nodes.autograd.of(root)
-            if isinstance(root, Tensor)
-            else nodes.autograd.of_autograd(root.node, root.output_nr)
-            for root in roots
-        ]
-        reached = ancestors(edges)
-        self._targets = [nodes.autograd.of(each) if isinstance(each, Tensor) else None for each in targets]
-        chosen = set(self._targets)
-        frozen = {nodes.autograd.leaf(each) for each in self._leaves if not each.requires_grad}  # since the forward
-        leaves = [node for node in reached if node.kind is Kind.LEAF and node not in frozen]
-        leaves = [node for node in leaves if not targets or (node, 0) in chosen]
-        self.recording = Recording(model, reached, {}, leaves, nodes.complete, nodes.site())
-        self.recording.losses = [fingerprint(root) for root in roots if isinstance(root, Tensor)]
-        around = outer.recording if outer and not outer.inside else None
-        self.recording.began_earlier = nodes.autograd.began_earlier(self.recording, around)
-        for node in reached:
-            if node.region and any(graph in self.recording.upstream for graph in node.region.graphs):
-                node.kind, node.name = Kind.UNRECORDED, _SIDE_OUTPUT
         self.inside: Node | None = None
         """The kernel whose backward is running."""
         self.is_paused = False
-        self._live = self.recording.live
-        self._live.update({node: Live() for node in reached})
-        self._live.update({graph: Live() for node in reached if node.region for graph in node.region.graphs})
-        self._sent: dict[Edge, tuple[object, Tensor] | None] = {}
+        self._nodes = nodes
+        self._guard = guard
+        self._judge = judge
+        self._handles = ExitStack()
+        self._leaf_values: dict[Node, Tensor] = {}
+        self._observers: dict[Node, KernelObserver] = {}
+        self._sent: dict[Edge, _Copy | None] = {}
+        """The copy of the gradient that is on its way along an edge, while only one node has sent any."""
+        self._entered: dict[int, _Copy] = {}
+        """By the id of the node that a gradient entered last, the copy of that gradient."""
         self._waiting: dict[Edge, int] = {}
-        self._entered: dict[int, tuple[object, Tensor]] = {}
-        self._waited: dict[Edge, int] = {}
+        """The addresses of the gradients that autograd holds for later nodes."""
+        self._waiting_at_kernel: dict[Edge, int] = {}
         self._inner: dict[Edge, Tensor] = {}
-        if outer and outer.inside:
-            self.recording.enclosing = outer._live[outer.inside]
-            nearest = [name for source in outer.inside.sources for name in outer.recording.nearest(source)]
-            self.recording.beyond = nearest or self.recording.beyond
-            sources = [source[0] for source in outer.inside.sources if source]
-            self.recording.further = [*outer.recording.behind(sources), *outer.recording.further]
-        for node in reached if targets else ():  # the gradients of other inputs will be missing
-            node.crossing = None
+        """What one of a node's outputs has sent to another, which did not come from outside the node."""
+        starts = [get_gradient_edge(root) if isinstance(root, Tensor) else root for root in roots]
+        functions = list(walk(start.node for start in starts))
+        self._leaves = leaves_among(functions)
+        nodes.autograd.name_newcomers(self._leaves)
+        edges = [self._edge_of(root) for root in roots]
+        self._targets = [nodes.autograd.of(each) if isinstance(each, Tensor) else None for each in targets]
+        self.recording = self._new_recording(model, ancestors(edges), outer)
+        self.recording.losses = [fingerprint(root) for root in roots if isinstance(root, Tensor)]
+        self._live = self.recording.live
         self._attach(functions)
         for root, edge, gradient in zip(roots, edges, gradients, strict=True):
-            is_output = nodes.measures_arrivals and isinstance(root, Tensor) and root.numel() > 1 and outer is None
-            if edge and is_output and gradient is not None and (handed := arrival(gradient, root)):
-                self.recording.handed_in[edge] = handed
-            if edge and gradient is not None and is_ordinary(gradient):
-                add_to(self.recording.roots, {edge: copy_of(gradient)})
-                self._note_sent(edge, gradient)
+            if edge and gradient is not None:
+                self._note_root(root, edge, gradient, is_outermost=outer is None)
+
+    def _edge_of(self, root: Any) -> Edge | None:
+        """A root is a tensor, or one of torch's `GradientEdge`s."""
+        if isinstance(root, Tensor):
+            return self._nodes.autograd.of(root)
+        return self._nodes.autograd.of_autograd(root.node, root.output_nr)
+
+    def _new_recording(self, model: Model, reached: list[Node], outer: "LivePass | None") -> Recording:
+        autograd = self._nodes.autograd
+        frozen = {autograd.leaf(each) for each in self._leaves if not each.requires_grad}  # since the forward pass
+        leaves = [node for node in reached if node.kind is Kind.LEAF and node not in frozen]
+        if chosen := set(self._targets):
+            leaves = [node for node in leaves if (node, 0) in chosen]
+            for node in reached:
+                node.crossing = None  # the gradients of its other inputs will be missing
+        recording = Recording(model, reached, {}, leaves, self._nodes.complete, self._nodes.site())
+        around = outer.recording if outer and not outer.inside else None
+        recording.began_earlier = autograd.began_earlier(recording, around)
+        recording.live.update({node: Live() for node in reached})
+        for node in reached:
+            if node.region:
+                recording.live.update({graph: Live() for graph in node.region.graphs})
+                if any(graph in recording.upstream for graph in node.region.graphs):
+                    node.kind = Kind.UNRECORDED
+                    node.name = _SIDE_OUTPUT
+        if outer and outer.inside:
+            recording.enclosing = outer.live(outer.inside)
+            recording.continues_in(outer.recording, outer.inside.sources)
+        return recording
+
+    def _note_root(self, root: Any, edge: Edge, gradient: Tensor, is_outermost: bool) -> None:
+        is_stage_output = is_outermost and isinstance(root, Tensor) and root.numel() > 1
+        if self._nodes.measures_arrivals and is_stage_output and (handed := arrival(gradient, root)):
+            self.recording.handed_in[edge] = handed
+        if is_ordinary(gradient):
+            add_to(self.recording.roots, {edge: copy_of(gradient)})
+            self._note_sent(edge, gradient)
 
     def live(self, node: Node) -> Live:
         return self._live[node]
 
     def drop_gradients(self) -> None:
-        self._sent, self._entered = {}, {}
+        self._sent = {}
+        self._entered = {}
         for live in self._live.values():
-            live.incoming, live.outgoing = {}, {}
+            live.incoming = {}
+            live.outgoing = {}
 
     def abandon(self) -> None:
         """The pass has raised, and may be tried again on the same graph."""
@@ -158,8 +177,8 @@ class LivePass:
         """The engine puts the thread's modes back after each function, also if that raises."""
         if node not in self._observers:
             self._observers[node] = KernelObserver(self._guard, self._judge, node, self._live[node])
-        for register, observer in ((function.register_prehook, self._observers[node]), (function.register_hook, None)):
-            self._handles.callback(register(OwnHook(self._switch_to, observer)).remove)
+        self._handles.callback(function.register_prehook(OwnHook(self._switch_to, self._observers[node])).remove)
+        self._handles.callback(function.register_hook(OwnHook(self._switch_to, None)).remove)
 
     def _switch_to(self, observer: KernelObserver | None, *_: _Slots) -> None:
         if not self.is_paused:
@@ -181,11 +200,13 @@ class LivePass:
         return False
 
     def _wire(self, node: Node, ends: dict[int, AutogradEdge]) -> None:
-        live, sources = self._live[node], [source for source in node.sources if source]
+        live = self._live[node]
+        sources = [source for source in node.sources if source]
         exits = list(self._exits(node, ends))
         live.wired = len(set(sources)) == len(sources) and all(index is not None for *_, index in exits)
-        for function, slot, index in exits if live.wired else ():
-            live.hooked |= self._add_after(function, self._leave, node, index, slot)
+        if live.wired:
+            for function, slot, index in exits:
+                live.hooked |= self._add_after(function, self._leave, node, index, slot)
         if node.kernel and node.kernel.custom:
             function = next(iter(ends.values()))[0]
             self._add(function.register_prehook, self._enter_kernel, node)
@@ -206,11 +227,8 @@ class LivePass:
                 # Autocast shares one cast of a weight among all its uses, so read each use's share ahead of it.
                 if not marks and following.name() == "ToCopyBackward0" and node.autocast.enabled:
                     behind, behind_number = following.next_functions[0]
-                    marks = (
-                        [each for each in self._nodes.autograd.at(behind, behind_number) if each in inputs]
-                        if behind
-                        else []
-                    )
+                    if behind:
+                        marks = [each for each in self._nodes.autograd.at(behind, behind_number) if each in inputs]
                 if known := [inputs[mark] for mark in marks if mark in inputs]:
                     yield function, slot, known[-1]
                 elif marks and (marks[0][0].kind is Kind.LEAF or node.kind is Kind.OPERATOR):
@@ -219,7 +237,7 @@ class LivePass:
                     seen.add(following)
                     stack.append(following)
 
-    def _keep(self, gradient: Tensor, known: tuple[object, Tensor] | None) -> Tensor:
+    def _keep(self, gradient: Tensor, known: _Copy | None) -> Tensor:
         """A copy, unless this very gradient has just been copied."""
         if known and known[0] == private.identity_of(gradient):
             return known[1]
@@ -228,7 +246,9 @@ class LivePass:
         return kept
 
     def _arrive(self, node: Node, index: int, number: int, gradients: _Slots) -> None:
-        gradient, live, edge = gradients[number], self._live[node], (node, index)
+        gradient = gradients[number]
+        live = self._live[node]
+        edge = (node, index)
         if gradient is None or self.is_paused or not is_recordable(gradient):
             return
         if node.crossing:
@@ -238,12 +258,15 @@ class LivePass:
         gradient = private.unwrapped(gradient)
         if index in node.shapes and not node.is_distributed:
             gradient = gradient.reshape(node.shapes[index])
-        live.reached, sent = True, self._sent.pop(edge, None)
+        live.reached = True
+        sent = self._sent.pop(edge, None)
         self._waiting.pop(edge, None)
         if (inner := self._inner.pop(edge, None)) is not None:
-            gradient, sent = gradient.detach() - inner, None
+            gradient = gradient.detach() - inner
+            sent = None
         if index in node.hooks:
-            live.after_hooks[index], sent = fingerprint(gradient), None
+            live.after_hooks[index] = fingerprint(gradient)
+            sent = None
         if self._nodes.complete or node.items is not None:
             live.incoming[index] = self._keep(gradient, sent)
             self._entered = {id(node): (private.identity_of(gradient), live.incoming[index])} if not node.kernel else {}
@@ -253,7 +276,8 @@ class LivePass:
             node.sample.enter(index, gradient)
 
     def _leave(self, node: Node, index: int, slot: int, sent: _Slots, _: _Slots) -> None:
-        gradient, live = sent[slot], self._live[node]
+        gradient = sent[slot]
+        live = self._live[node]
         if gradient is None or self.is_paused:
             return
         if not is_recordable(gradient) or (index < 0 and node.is_distributed):
@@ -298,16 +322,17 @@ class LivePass:
         self._live[node].given = [
             None if each is None or not is_ordinary(each) else fingerprint(each) for each in incoming
         ]
-        self._waited = dict(self._waiting)
+        self._waiting_at_kernel = dict(self._waiting)
 
     def _leave_kernel(self, node: Node, _: _Slots, incoming: _Slots) -> None:
         if self.is_paused:
             return
-        self.inside, self._sent = None, {}  # it may have written to anything
+        self.inside = None
+        self._sent = {}  # the kernel may have written to any of those gradients
         live = self._live[node]
         for before, gradient in zip(live.given, incoming, strict=False):
             if before is not None and gradient is not None and (memory := address(gradient)):
-                victims = [edge for edge, held in self._waited.items() if held == memory]
+                victims = [edge for edge, held in self._waiting_at_kernel.items() if held == memory]
                 if victims and (distance := relative_distance(fingerprint(gradient), before)):
                     live.overwrote = victims[0], distance
 

@@ -29,12 +29,7 @@ def record(nodes: Nodes, roots: Sequence[Any], factors: Sequence[Tensor], target
     for node in body:
         node.differentiated = True
     if not (nodes.complete and all(map(is_ordinary, tensors)) and all(_can_replay(each, wanted) for each in body)):
-        node = nodes.new(Kind.UNRECORDED, Operator(DERIVATIVE))
-        # Its gradient enters the body anywhere.
-        node.sources = [*edges, *dict.fromkeys(source for each in body for source in all_sources(each))]
-        node.name = _THROUGH_KERNEL if nodes.complete else _SAMPLED
-        for index, output in enumerate(tensors_in(result)):
-            nodes.autograd.mark(output, (node, index))
+        _leave_unrecorded(nodes, edges, body, result)
         return
     values: dict[Edge | None, Any] = {}
     for node in body:
@@ -46,17 +41,27 @@ def record(nodes: Nodes, roots: Sequence[Any], factors: Sequence[Tensor], target
     inside = set(body)
     leaves: list[Edge | None] = [edge for edge in values if edge and edge[0] not in inside]
     node = nodes.new(Kind.DERIVATIVE, Operator(DERIVATIVE))
-    node.sources, node.inputs = leaves, [values[edge] for edge in leaves]
-    node.devices, node.unit = (
-        [values[edge].tensor.device for edge in leaves],
-        max(each.unit for each in ancestors(edges)),
-    )
-    node.body, node.opaque = Body(body, leaves, edges), True
+    node.sources = leaves
+    node.inputs = [values[edge] for edge in leaves]
+    node.devices = [values[edge].tensor.device for edge in leaves]
+    node.unit = max(each.unit for each in ancestors(edges))
+    node.body = Body(body, leaves, edges)
+    node.opaque = True
     # Each slot stands for one of the body's outputs.
     given = [Slot(index) if edge else tensors[index].detach().clone() for index, edge in enumerate(edges)]
-    first, second = len(roots), len(roots) + len(factors)
+    first = len(roots)
+    second = len(roots) + len(factors)
     node.arguments = (given[:first], given[first:second], given[second:]), {}
     nodes.finish(Started(node, []), result)
+
+
+def _leave_unrecorded(nodes: Nodes, edges: list[Edge | None], body: list[Node], result: Any) -> None:
+    node = nodes.new(Kind.UNRECORDED, Operator(DERIVATIVE))
+    # Its gradient enters the body anywhere.
+    node.sources = [*edges, *dict.fromkeys(source for each in body for source in all_sources(each))]
+    node.name = _THROUGH_KERNEL if nodes.complete else _SAMPLED
+    for index, output in enumerate(tensors_in(result)):
+        nodes.autograd.mark(output, (node, index))
 
 
 def _computed_from(targets: set[Edge | None], nodes: Sequence[Node]) -> list[Node]:

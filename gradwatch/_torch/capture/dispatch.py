@@ -29,7 +29,10 @@ class KernelObserver(private.TorchDispatchMode):
     def __init__(self, guard: Guard, judge: Judge | None, node: Node, live: Live | None = None) -> None:
         """With `live`, it observes the backward pass. Without a judge, it only notes the draws."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self._guard, self._judge, self._node, self._live = guard, judge, node, live
+        self._guard = guard
+        self._judge = judge
+        self._node = node
+        self._live = live
         self._packing = private.saved_tensor_hook()
         self._makers: dict[int, Output] = {}
         """By address, the kernel that last wrote there."""
@@ -72,9 +75,11 @@ class KernelObserver(private.TorchDispatchMode):
         return func(*args, **kwargs)
 
     def _note_draws(self, func: Any, args: Any, result: Any) -> None:
-        node, drawn = self._node, drawn_by(func, args, result)
+        node = self._node
+        drawn = drawn_by(func, args, result)
         if drawn is None:
-            node.hides_draws = node.opaque = True
+            node.hides_draws = True
+            node.opaque = True
         elif node.draws is not None:
             node.draws.append(drawn.to(drawn.dtype, copy=True))
 
@@ -94,9 +99,8 @@ class KernelObserver(private.TorchDispatchMode):
         # A copy between devices computes nothing, and may still be on its way.
         if not indices or not any(map(is_inexact, call.inputs)) or len(places) > 1 or _leaves_device(call):
             return
-        if any(
-            each.layout != torch.strided and each.numel() > LARGEST_SPARSE for each in call.outputs if each is not None
-        ):
+        sparse = [each for each in call.outputs if each is not None and each.layout != torch.strided]
+        if any(each.numel() > LARGEST_SPARSE for each in sparse):
             self._refuse(call.name, "its sparse result is too large to compare.")
             return
         judged = Judged(call.name, self._live is not None)
@@ -108,7 +112,8 @@ class KernelObserver(private.TorchDispatchMode):
 
     def note_sent(self, position: int, gradient: Tensor) -> None:
         """The gradient of one of the operator's inputs is leaving, so the kernels that made it bear on that input."""
-        stack = [self._makers[key]] if (key := address(gradient)) in self._makers else []
+        maker = self._makers.get(address(gradient))
+        stack = [maker] if maker else []
         while stack:
             judged, index = stack.pop()
             reaches = judged.reaches.setdefault(index, set())
@@ -126,9 +131,8 @@ def _before_call(kernel: Any, args: Any, kwargs: dict[str, Any]) -> Arguments:
 
 
 def _leaves_device(call: AtenCall) -> bool:
-    return all(each.is_cpu for each in call.outputs if each is not None) and not all(
-        each.is_cpu for each in call.inputs
-    )
+    ends_on_host = all(each.is_cpu for each in call.outputs if each is not None)
+    return ends_on_host and not all(each.is_cpu for each in call.inputs)
 
 
 def observe_with(observer: KernelObserver | None, below: Any = None) -> list[Any]:

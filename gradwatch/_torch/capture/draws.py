@@ -22,7 +22,8 @@ def draws(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 
 def drawn_by(function: Any, args: Sequence[Any], result: Any) -> Tensor | None:
     """None if a fused kernel drew a dropout mask that it does not show."""
-    name, outputs = function.overloadpacket.__name__, tensors_in(result)
+    name = function.overloadpacket.__name__
+    outputs = tensors_in(result)
     if name == "native_dropout":
         return outputs[1]
     if name.startswith("rrelu_with_noise"):
@@ -38,22 +39,30 @@ class ReuseDraws(private.TorchDispatchMode):
         self._values = iter(values)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
-        if not draws(func, args, kwargs or {}):
-            return func(*args, **kwargs or {})
-        name, drawn = func.overloadpacket.__name__, next(self._values, None)
+        kwargs = kwargs or {}
+        if not draws(func, args, kwargs):
+            return func(*args, **kwargs)
+        name = func.overloadpacket.__name__
+        drawn = next(self._values, None)
         like = next(iter(tensors_in(args)), None)
         if drawn is None or (like is not None and name.endswith("_") and like.numel() != drawn.numel()):
             raise NotCheckable("it draws other random numbers on this path.")
         if like is None:
-            return drawn.to((kwargs or {}).get("device") or drawn.device, (kwargs or {}).get("dtype"), copy=True)
+            return drawn.to(kwargs.get("device") or drawn.device, kwargs.get("dtype"), copy=True)
         drawn = drawn.to(like.device)
         if name == "native_dropout":  # its mask is what `bernoulli_` gives on the CPU
             mask = drawn.reshape(like.shape).bool()
             return like * mask / (1 - args[1] or 1), mask
         if name.startswith("rrelu_with_noise"):
-            noise = args[1].copy_(drawn) if len(args) > 4 and args[4] else None
-            slopes = torch.where(like > 0, 1, noise if noise is not None else sum(args[2:4] or (1 / 8, 1 / 3)) / 2)
+            slopes = torch.where(like > 0, 1, _rrelu_slopes(drawn, *args[1:]))
             return like.mul_(slopes) if name.endswith("_") else like * slopes.to(like.dtype)
         if name.endswith("_"):
             return like.copy_(drawn.reshape(like.shape))
         return drawn.to(like.dtype if is_inexact(like) and is_inexact(drawn) else drawn.dtype, copy=True)
+
+
+def _rrelu_slopes(
+    drawn: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, *_: Any
+) -> Tensor | float:
+    """For the negative inputs. The arguments after `drawn` are the kernel's, with its defaults."""
+    return noise.copy_(drawn) if training else (lower + upper) / 2

@@ -45,7 +45,9 @@ class AutogradEdges:
 
     def __init__(self, model: Model, view_of: Callable[[Tensor, Tensor], Edge]) -> None:
         """`view_of` records a view of a base that has been written to since the view was made."""
-        self._model, self._view_of, self._key = model, weakref.WeakMethod(view_of), object()
+        self._model = model
+        self._view_of = weakref.WeakMethod(view_of)
+        self._key = object()
         self._base_key = object()
         # By `id`, since `swap_tensors` refuses a tensor that has a weak reference. A graph keeps its leaves alive, so
         # an id is reused only where no gradient can come any more.
@@ -115,7 +117,8 @@ class AutogradEdges:
             return self.leaf(tensor), 0
         if marks := self.at(function, tensor.output_nr):
             return marks[-1]
-        base, view_of = private.base_of(tensor), self._view_of()
+        base = private.base_of(tensor)
+        view_of = self._view_of()
         if view_of and base is not None and base.dtype == tensor.dtype and function.name() == "AsStridedBackward0":
             return view_of(tensor, base)
         return self.of_autograd(function, tensor.output_nr)
@@ -148,16 +151,16 @@ class AutogradEdges:
 
     def mark(self, tensor: Tensor, edge: Edge, over: int | None = None) -> bool:
         """`over` lets it cover the marks of nodes from that order on."""
-        function, number = tensor.grad_fn, tensor.output_nr
+        function = tensor.grad_fn
+        number = tensor.output_nr
         if function is None or any(over is None or node.order < over for node, _ in self.at(function, number)):
             return False
         self._add(function, number, edge)
         # `linear` returns a view of a result that no one else sees. A write to the view sends the gradient around it.
         base = private.base_of(tensor)
-        is_whole = (
-            base is not None and base.numel() == tensor.numel() and base.is_contiguous() and tensor.is_contiguous()
-        )
-        if base is not None and is_whole and base.grad_fn is not None and not self.marks_on(base.grad_fn):
+        if base is None or base.grad_fn is None or base.numel() != tensor.numel():
+            return True
+        if base.is_contiguous() and tensor.is_contiguous() and not self.marks_on(base.grad_fn):
             private.notes_on(base.grad_fn).setdefault(self._base_key, edge)
             edge[0].shapes[edge[1]] = tensor.shape
         return True
@@ -184,7 +187,8 @@ class AutogradEdges:
             function, number = stack.pop()
             if function is None:
                 continue
-            if marks := [e for e in self.at(function, number) if e[0].order < before or e[0].kind is Kind.LEAF]:
+            marks = [edge for edge in self.at(function, number) if edge[0].order < before or edge[0].kind is Kind.LEAF]
+            if marks:
                 found[marks[-1]] = None
             elif function not in seen:
                 seen.add(function)
@@ -196,11 +200,13 @@ class BodyEdges:
     """Inside a Function's forward pass, where autograd is off."""
 
     def __init__(self, view_of: Callable[[Tensor, Tensor], Edge]) -> None:
-        self._marks, self._view_of = WeakIdKeyDictionary(), weakref.WeakMethod(view_of)
+        self._marks = WeakIdKeyDictionary()
+        self._view_of = weakref.WeakMethod(view_of)
 
     def of(self, tensor: Tensor) -> Edge | None:
         edge, version = self._marks.get(tensor, (None, None))
-        base, view_of = private.base_of(tensor), self._view_of()
+        base = private.base_of(tensor)
+        view_of = self._view_of()
         stale = version != private.version(tensor)
         if view_of and stale and base is not None and base in self._marks and base.dtype == tensor.dtype:
             return view_of(tensor, base)
@@ -217,12 +223,19 @@ def _earlier_in(recording: Recording) -> list[Node]:
 
 
 def walk(starts: Iterable[AutogradNode | None]) -> Iterator[AutogradNode]:
-    stack, seen = list(starts), set()
+    stack = list(starts)
+    seen = set()
     while stack:
         if (function := stack.pop()) is not None and function not in seen:
             seen.add(function)
             yield function
             stack += [following for following, _ in function.next_functions]
+
+
+def leaves_among(functions: Iterable[AutogradNode]) -> list[Tensor]:
+    """The tensors whose gradients these nodes accumulate."""
+    variables = (getattr(function, "variable", None) for function in functions)
+    return [each for each in variables if isinstance(each, Tensor)]
 
 
 def autograd_edges(tensors: Iterable[Tensor]) -> list[AutogradEdge]:

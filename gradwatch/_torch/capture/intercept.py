@@ -123,10 +123,13 @@ class Listener(TorchFunctionMode):
 @contextmanager
 def without_listeners() -> Iterator[None]:
     """Takes every listener off this thread. One that opens or closes meanwhile stays so."""
-    stack, state = private.function_modes(), dict(vars(_thread))
+    stack = private.function_modes()
+    state = dict(vars(_thread))
     try:
         leave_stack()
-        _thread.callers, _thread.region, _thread.outside_region = [], None, []
+        _thread.callers = []
+        _thread.region = None
+        _thread.outside_region = []
         _thread.is_replay = True
         yield
     finally:
@@ -176,7 +179,8 @@ def _remove(listener: Listener) -> None:
 
 def _attach(listener: Listener, on_top: bool = False) -> None:
     if _thread.region is None and (frame := _enclosing_compile_frame()):
-        _thread.region, _thread.outside_region = frame, []
+        _thread.region = frame
+        _thread.outside_region = []
     if _thread.region is not None:
         _thread.outside_region.append(listener)
         return
@@ -201,7 +205,8 @@ def _restore(stack: list[Any]) -> None:
 def _forget_unheard_region() -> None:
     """Without a listener, the patch that would notice the region's end is gone."""
     if not any(each.is_open for each in _thread.outside_region):
-        _thread.region, _thread.outside_region = None, []
+        _thread.region = None
+        _thread.outside_region = []
 
 
 def _is_closed(mode: object) -> bool:
@@ -250,7 +255,9 @@ def _listeners() -> list[Listener]:
 
 def _enclosing_compile_frame() -> FrameType | None:
     """The outermost one, for a listener that opens inside a compiled training step."""
-    found = [] if _thread.is_replay else list(filter(private.is_compile_frame, _frames()))
+    if _thread.is_replay:
+        return None
+    found = list(filter(private.is_compile_frame, _frames()))
     return found[-1] if found else None
 
 
@@ -263,9 +270,9 @@ def _frames() -> Iterator[FrameType]:
 
 @lru_cache(64)
 def _unfolded(function: Any) -> Function | None:
-    """The same Python function, but deaf to modes, so that they see the operators that it calls."""
+    """A copy of the Python function that does not hand itself to modes, so that they see the operators it calls."""
     checks = {name: lambda *_: False for name in getattr(function, "__globals__", ()) if "has_torch_function" in name}
-    if not checks.keys() & set(function.__code__.co_names if checks else ()):
+    if not checks or checks.keys().isdisjoint(function.__code__.co_names):
         return None
     names = {**function.__globals__, **checks}
     copy = types.FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
@@ -290,7 +297,8 @@ def _on_context(original: Function, context: Any, /, *args: Any, **kwargs: Any) 
 
 
 def _on_forward(custom: type, forward: Function, args: Any, kwargs: Any) -> Any:
-    applying, _thread.applying = _thread.applying, None
+    applying = _thread.applying
+    _thread.applying = None
     proceed = partial(forward, *args, **kwargs)
     if applying and private.function_of(applying[0]) is custom:
         context, has_grad = applying
@@ -323,7 +331,8 @@ def _show_kernel(listener: Listener, proceed: Function, kernel: Any, /, *args: A
 
 def _on_engine(proceed: Function, *args: Any, **kwargs: Any) -> Any:
     """The listeners stay on during the pass, where recomputation and further passes may happen."""
-    stack, callers = private.function_modes(), _thread.callers
+    stack = private.function_modes()
+    callers = _thread.callers
     listeners = [*_listeners(), *reversed(callers)]
     if not listeners:
         return proceed(*args, **kwargs)
@@ -342,7 +351,9 @@ def _on_eval_frame(proceed: Function, callback: Any) -> Any:
     """Nothing may follow `proceed`: from then on, Dynamo compiles every new frame."""
     frame = sys._getframe(2)
     if _thread.region is frame:
-        listeners, _thread.region, _thread.outside_region = _thread.outside_region, None, []
+        listeners = _thread.outside_region
+        _thread.region = None
+        _thread.outside_region = []
         try:
             for listener in listeners:
                 listener.exit_region(frame)
@@ -361,7 +372,8 @@ def _on_eval_frame(proceed: Function, callback: Any) -> Any:
         finally:
             for listener in listeners:
                 listener.eager_patches.close()
-            _thread.region, _thread.outside_region = frame, listeners
+            _thread.region = frame
+            _thread.outside_region = listeners
     return proceed(callback)
 
 

@@ -16,7 +16,7 @@ from gradwatch._torch.capture.leaks import is_detached, makes_constant
 from gradwatch._torch.capture.nodes import Nodes
 from gradwatch._torch.distributed.tangents import UNSEEN_WORK
 from gradwatch._torch.operators import Operator
-from gradwatch._torch.recording import IN_CONTAINER, Body, Edge, Fingerprints, Kernel, Kind, Leak, Node
+from gradwatch._torch.recording import IN_CONTAINER, Body, Edge, Fingerprints, Kernel, Leak, Node
 from gradwatch._torch.tensors import distinct, fingerprint, is_inexact, is_ordinary, tensors_in
 
 TRANSFORM = "torch.func"
@@ -27,7 +27,8 @@ class KernelCall:
     """Made before the call, shown each operator inside it, and then given the result."""
 
     def __init__(self, nodes: Nodes, node: Node, function: Any, arguments: Any, custom: type | None) -> None:
-        self._nodes, self.node = nodes, node
+        self._nodes = nodes
+        self.node = node
         self.kernel = node.kernel = Kernel(custom, plain=custom is not None, device_modes=device_modes())
         self.kernel.takes_code = any(map(callable, arguments[0]))
         self._has_untracked_alias = False
@@ -41,8 +42,8 @@ class KernelCall:
         nodes.snapshots.before_write(each for each in inputs if not isinstance(each, nn.Parameter))
         self._started = nodes.start(node, function, arguments, inputs)
         if custom:  # autograd follows only the tensors that a Function is given directly
-            direct = self._direct
-            node.sources = [s if id(each) in direct else None for each, s in zip(inputs, node.sources, strict=True)]
+            pairs = zip(inputs, node.sources, strict=True)
+            node.sources = [source if id(each) in self._direct else None for each, source in pairs]
             self.kernel.originals = {
                 index: _reference_to(each)
                 for index, each in enumerate(inputs)
@@ -61,7 +62,8 @@ class KernelCall:
 
     def see(self, operator: Operator, tensors: list[Tensor]) -> bool:
         """Notes an operator inside the kernel. Returns whether to record it as part of the body."""
-        kernel, given = self.kernel, set(map(id, self._started.inputs))
+        kernel = self.kernel
+        given = set(map(id, self._started.inputs))
         kernel.draws |= operator.random
         kernel.communicates |= operator.communicates
         kernel.detaches |= operator.documented or operator.name in ("detach", "data", "custom_function_call")
@@ -69,9 +71,9 @@ class KernelCall:
         kernel.plain &= not (self._has_untracked_alias and operator.writes)  # the body would miss that write
         tracked = self._nodes.body is not None and any(self._nodes.edges.of(each) for each in tensors)
         kernel.computes |= tracked and not (operator.moves or operator.communicates or operator.name.endswith("_like"))
-        if operator.hand_written or operator.communicates or (operator.exposes_memory and operator.name != "item"):
-            kernel.plain &= operator.name == "tolist"
-            if self.node.crossing and not (operator.communicates or operator.name == "tolist"):
+        if operator.hand_written or operator.communicates or operator.lends_memory:
+            kernel.plain = False
+            if self.node.crossing and not operator.communicates:
                 self.node.crossing.tangents.give_up(UNSEEN_WORK)
         for tensor in tensors:
             if not tensor.requires_grad or id(tensor) in given or tensor in self._made_inside:
@@ -80,9 +82,8 @@ class KernelCall:
                 kernel.closure = distinct([*kernel.closure, tensor])
             elif isinstance(tensor, nn.Parameter) and (leaf := self._nodes.autograd.leaf(tensor)).name:
                 kernel.hidden[leaf.name] = leaf, 0
-        if self._nodes.body is not None and (
-            len(self._nodes.body) > LONGEST_BODY or not all(map(is_ordinary, tensors))
-        ):
+        body = self._nodes.body
+        if body is not None and (len(body) > LONGEST_BODY or not all(map(is_ordinary, tensors))):
             self._nodes.leave_body()
             return False
         return tracked and not (operator.exposes_memory or operator.communicates or operator.hand_written)
@@ -127,7 +128,10 @@ class KernelCall:
 
     def finish(self, result: Any, context: Any = None) -> None:
         """A Function's outputs are not yet tied to its `context`, which is its autograd node."""
-        nodes, node, kernel, outputs = self._nodes, self.node, self.kernel, tensors_in(result)
+        nodes = self._nodes
+        node = self.node
+        kernel = self.kernel
+        outputs = tensors_in(result)
         if self._body_inputs is not None and nodes.body is not None and kernel.plain and all(map(is_ordinary, outputs)):
             edges = [nodes.edges.of(output) for output in outputs]
             node.body = Body(nodes.body, self._body_inputs, edges)
@@ -148,7 +152,8 @@ class KernelCall:
         nodes.finish(self._started, result, context)
 
     def _add_closure(self) -> None:
-        nodes, node = self._nodes, self.node
+        nodes = self._nodes
+        node = self.node
         for tensor in self.kernel.closure:
             self._started.inputs.append(tensor)
             node.sources.append(nodes.autograd.of(tensor))
@@ -170,13 +175,10 @@ def _reference_to(tensor: Tensor) -> Callable[[], Tensor | None]:
 
 def add_fingerprints(table: Fingerprints, nodes: Nodes, operator: Operator, tensors: list[Tensor], result: Any) -> None:
     """So that a recomputation can be compared with the first run, call by call."""
-    first, output = (next(filter(is_inexact, each), None) for each in (tensors, tensors_in(result)))
+    first = next(filter(is_inexact, tensors), None)
+    output = next(filter(is_inexact, tensors_in(result)), None)
     if first is None or output is None or operator.allocates or operator.moves or operator.name in ("detach", "data"):
         return
     if is_ordinary(first) and is_ordinary(output) and output.layout == first.layout == torch.strided:
         entry = fingerprint(first), fingerprint(output), nodes.site()
         table.setdefault((operator.name, output.shape), []).append(entry)
-
-
-def kernel_node(nodes: Nodes, name: str, **naming: Any) -> Node:
-    return nodes.new(Kind.KERNEL, Operator(name, hand_written=True), **naming)

@@ -50,12 +50,14 @@ class Nodes:
         self.scalars: set[int] = set()
         """Then also the addresses of the results that may be losses."""
         self.snapshots = Snapshots(most_bytes)
-        self.edits, self.leaks = Edits(), Leaks()
+        self.edits = Edits()
+        self.leaks = Leaks()
         self.autograd = AutogradEdges(model, self.view_of)
         self.body: list[Node] | None = None
         """While a Function's forward pass is recorded, its nodes."""
         self.edges: Edges = self.autograd
-        self._sampler, self._module_names = sampler, model.module_names()
+        self._sampler = sampler
+        self._module_names = model.module_names()
         self._occurrences: Counter[Hashable] = Counter()
         self._holding: weakref.WeakSet[Node] = weakref.WeakSet()
 
@@ -65,7 +67,8 @@ class Nodes:
     def new(self, kind: Kind, operator: Operator, site: Site | None = None, key: Hashable = None) -> Node:
         node = Node(kind, operator, site or self.site(), autocast=devices.Autocast.current(), key=key)
         if self.body is None and key is None:
-            self._occurrences[place := (operator.name, node.site)] += 1
+            place = operator.name, node.site
+            self._occurrences[place] += 1
             node.key = place, self._occurrences[place]
         return node
 
@@ -78,26 +81,26 @@ class Nodes:
         self, node: Node, function: Any, arguments: Any, inputs: list[Tensor], target: Tensor | None = None
     ) -> Started:
         """A write to a view is recorded as one to its base, which is where autograd puts it too."""
-        written, slots = target, {}
+        written = target
+        slots: dict[int, Slot] = {}
         base = None if target is None else private.base_of(target)
         changes_values = not node.operator.moves or node.operator.name in ("copy", "setitem")
         if target is not None and base is not None and changes_values and base.dtype == target.dtype:
-            node.view, slots = _view(target, base), {id(target): Slot(-1)}
-            inputs, target = [base, *(each for each in inputs if each is not target and each is not base)], base
+            node.view = _view(target, base)
+            slots[id(target)] = Slot(-1)
+            inputs = [base, *(each for each in inputs if each is not target and each is not base)]
+            target = base
         slots |= {id(tensor): Slot(index) for index, tensor in enumerate(inputs)}
         node.sources = [self.edges.of(tensor) for tensor in inputs]
         node.written = None if target is None else slots[id(target)].index
-        node.devices, node.saved_through = [tensor.device for tensor in inputs], private.saved_tensor_hook()
+        node.devices = [tensor.device for tensor in inputs]
+        node.saved_through = private.saved_tensor_hook()
         node.function = function
         node.is_distributed = node.operator.communicates or any(map(is_distributed, inputs))
         if node.is_distributed:
             return Started(node, inputs, target)
         node.arguments = map_tensors(lambda tensor: slots.get(id(tensor), tensor), arguments)
-        for index, tensor in enumerate(inputs if node.kernel else ()):
-            if (contents := wrappers.contents_of(tensor)) is not None:
-                node.wrappers[index] = wrappers.wrapping_like(tensor)
-                node.unit = max(node.unit, INT8_UNIT)  # it may quantise out of sight
-                inputs = [*inputs[:index], contents, *inputs[index + 1 :]]
+        inputs = _plain_values(node, inputs)
         self.sample(node, inputs)
         if node.view and node.sample and not node.sample.is_whole and self._sampler and written is not None:
             node.sample = self._sampler.take(node, [written, *inputs[1:]])
@@ -170,7 +173,8 @@ class Nodes:
         return node, 0
 
     def enter_body(self, inputs: Sequence[Tensor], sources: Sequence[Edge | None]) -> list[Edge | None]:
-        self.body, self.edges = [], BodyEdges(self.view_of)
+        self.body = []
+        self.edges = BodyEdges(self.view_of)
         edges: list[Edge | None] = [source and (Node(Kind.LEAF, Operator("input")), 0) for source in sources]
         for tensor, edge in zip(inputs, edges, strict=True):
             if edge:
@@ -178,7 +182,8 @@ class Nodes:
         return edges
 
     def leave_body(self) -> None:
-        self.body, self.edges = None, self.autograd
+        self.body = None
+        self.edges = self.autograd
 
     def end_pass(self) -> None:
         """The next micro-batch's calls get the same keys."""
@@ -192,14 +197,29 @@ class Nodes:
 
     def drop_values(self) -> None:
         """From here on, only samples are kept."""
-        self.complete, self.snapshots = False, Snapshots(math.inf)
+        self.complete = False
+        self.snapshots = Snapshots(math.inf)
         for node in self._holding:
-            node.inputs, node.outputs = None, []
+            node.inputs = None
+            node.outputs = []
 
     def release(self) -> None:
         for node in list(self._holding):
             node.release()
         self._holding.clear()
+
+
+def _plain_values(node: Node, inputs: list[Tensor]) -> list[Tensor]:
+    """A kernel's weights of a tensor subclass give way to their contents. The kernel notes how to wrap them again."""
+    if node.kernel is None:
+        return inputs
+    values = list(inputs)
+    for index, tensor in enumerate(inputs):
+        if (contents := wrappers.contents_of(tensor)) is not None:
+            node.kernel.wrappers[index] = wrappers.wrapping_like(tensor)
+            node.unit = max(node.unit, INT8_UNIT)  # it may quantise out of sight
+            values[index] = contents
+    return values
 
 
 def _rounding_unit(node: Node, tensors: list[Tensor]) -> float:

@@ -22,7 +22,7 @@ from gradwatch._torch.capture.autocast_cache import CastCache
 from gradwatch._torch.capture.backward import LivePass
 from gradwatch._torch.capture.dispatch import KernelObserver, observe_with
 from gradwatch._torch.capture.intercept import Function, Listener, has_users_modes, unheard
-from gradwatch._torch.capture.kernels import TRANSFORM, KernelCall, add_fingerprints, kernel_node
+from gradwatch._torch.capture.kernels import TRANSFORM, KernelCall, add_fingerprints
 from gradwatch._torch.capture.nodes import Nodes, Started
 from gradwatch._torch.capture.observers import has_global_module_hooks
 from gradwatch._torch.capture.regions import COMPILE, RegionCall, alters_gradients
@@ -80,13 +80,18 @@ class Recorder(Listener):
         self._after_pass: list[Callable[[], None]] = []
         self.with_hidden_parameters: list[Node] = []
         self.seconds = 0.0
-        self.failed = self.over_budget = self.has_derivative = False
+        self.failed = False
+        self.over_budget = False
+        self.has_derivative = False
         self.patience = math.inf
         """The seconds that it may spend in a stretch which leads to no backward pass, such as a rollout."""
         self.gave_up = False
         self._stretch = Stretch()
         self._most_wasted = 0.0
-        self._model, self._on_pass, self._report, self._scope = model, on_pass, report, scope
+        self._model = model
+        self._on_pass = on_pass
+        self._report = report
+        self._scope = scope
         self._kernel: KernelCall | None = None
         self._region: RegionCall | None = None
         self._region_seconds = 0.0
@@ -104,6 +109,10 @@ class Recorder(Listener):
         """The most seconds spent between two backward passes, or since the last, on operators that led to none."""
         return max(self._most_wasted, self._stretch.wasted())
 
+    def _stands_aside(self) -> bool:
+        """In a graph's capture, in a trace and in its own work, where a call is no part of the step."""
+        return self.paused or self._busy or private.is_tracing()
+
     def open(self, on_top: bool = False) -> None:
         self.nodes.autograd.begin()
         super().open(on_top)
@@ -117,7 +126,8 @@ class Recorder(Listener):
         with self._lock:
             if self.failed or self._busy:
                 return None
-            start, self._busy = time.perf_counter() - devices.Waits.seconds, True
+            start = time.perf_counter() - devices.Waits.seconds
+            self._busy = True
             try:
                 if modes:
                     return work(*args)
@@ -248,8 +258,7 @@ class Recorder(Listener):
             self.nodes.snapshots.before_write(tensors)
 
     def _start_crossing(self, node: Node, inputs: list[Tensor]) -> None:
-        is_recomputed = private.in_backward() and private.saved_tensor_hook()
-        if self._scope.crossings and any(node.sources) and not is_recomputed:
+        if self._scope.crossings and any(node.sources) and not _is_recomputed():
             node.crossing = self._scope.crossings.start(node, inputs, self._guard)
 
     def _observer(self, node: Node, args: Any, kwargs: Any) -> KernelObserver | None:
@@ -268,12 +277,11 @@ class Recorder(Listener):
         elif self._kernel:
             self._kernel.saw(operator, pending.tensors, result)
         elif self._pass and self._pass.inside and torch.is_grad_enabled():
-            table = self._pass.live(self._pass.inside).recomputed
-            add_fingerprints(table, self.nodes, operator, pending.tensors, result)
+            enclosing = self._pass.live(self._pass.inside)
+            add_fingerprints(enclosing.recomputed, self.nodes, operator, pending.tensors, result)
             if pending.started:
-                self._pass.live(self._pass.inside).remade[operator.name, pending.started.node.site] = (
-                    pending.started.node
-                )
+                node = pending.started.node
+                enclosing.remade[operator.name, node.site] = node
         if pending.leaks:
             self.nodes.leaks.mark(result, pending.leaks)
         if pending.started and (self.nodes.body is not None) == (self._kernel is not None):
@@ -286,7 +294,7 @@ class Recorder(Listener):
                 edge[0].region.hooks[edge[1]] = hook
 
     def on_kernel(self, proceed: Function, kernel: Any, args: Any, kwargs: Any) -> Any:
-        if self.paused or self._busy or private.is_tracing():
+        if self._stands_aside():
             return proceed(*args, **kwargs)
         if self._kernel:
             self._guard(self._kernel.see, Operator("kernel", hand_written=True), tensors_in((args, kwargs)))
@@ -296,7 +304,7 @@ class Recorder(Listener):
         return self._record_kernel(partial(proceed, *args, **kwargs), TRANSFORM, kernel, (args, kwargs))
 
     def on_function(self, proceed: Callable[[], Any], context: Any, args: Any, has_grad: bool) -> Any:
-        if self.paused or self._busy or private.is_tracing():
+        if self._stands_aside():
             if self._kernel:
                 self._kernel.kernel.detaches = True  # a Function inside a transform may alter the gradient
             return proceed()
@@ -354,11 +362,15 @@ class Recorder(Listener):
         if not has_grad:
             self.nodes.snapshots.before_write(each for each in tensors if not each.requires_grad)
             return None
-        region = self._region.node if self._region else None
-        node = kernel_node(self.nodes, name, site=region and region.site, key=region and region.key)
+        operator = Operator(name, hand_written=True)
+        if self._region:
+            node = self.nodes.new(Kind.KERNEL, operator, self._region.node.site, self._region.node.key)
+        else:
+            node = self.nodes.new(Kind.KERNEL, operator)
         call = KernelCall(self.nodes, node, function, arguments, custom)
         if name == COMPILE:
-            call.kernel.is_graph, call.kernel.detaches = True, alters_gradients(private.running_graph())
+            call.kernel.is_graph = True
+            call.kernel.detaches = alters_gradients(private.running_graph())
         elif custom and not (call.kernel.takes_code or table.is_engines_hook(custom)):
             self._start_crossing(node, call.inputs)
         if self._region:
@@ -373,11 +385,9 @@ class Recorder(Listener):
         self.nodes.snapshots.copies_all = True
         spent = self._stretch.seconds
         self._charge(SECONDS_FOR_REGION)
-        # Non-reentrant checkpointing runs a block again only for its saved tensors.
-        is_recomputed = private.in_backward() and private.saved_tensor_hook()
         if self._kernel:
             self._kernel.kernel.plain = False
-        elif not (self.paused or self._busy or private.is_tracing() or is_recomputed) and torch.is_grad_enabled():
+        elif not (self._stands_aside() or _is_recomputed()) and torch.is_grad_enabled():
             # The user's modes and global hooks are compiled into the graph, and must not see a second run.
             recorder = None if has_users_modes() or has_global_module_hooks() else self._for_eager_run
             with unheard():
@@ -385,7 +395,8 @@ class Recorder(Listener):
         self._region_seconds = self._stretch.seconds - spent
 
     def exit_region(self, frame: FrameType) -> None:
-        region, self._region = self._region, None
+        region = self._region
+        self._region = None
         if self._outside_region:
             private.set_dispatch_modes(self._outside_region)
         if region:  # torch 2.11 keeps no result in its frame, so there the graphs are tested as kernels
@@ -409,36 +420,29 @@ class Recorder(Listener):
 
     def on_backward(self, proceed: Function, roots: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
         retains, creates_graph, targets = args[:3]
-        accumulates, outer = bool(kwargs.get("accumulate_grad")), self._pass
-        is_own = not (self.paused or self._busy or self._kernel or private.is_tracing() or table.is_dry_run())
+        accumulates = bool(kwargs.get("accumulate_grad"))
+        outer = self._pass
+
+        def run(engine: Function) -> Any:
+            with _paused(outer):
+                return engine(roots, gradients, *args, **kwargs)
+
+        is_own = not (self._stands_aside() or self._kernel or table.is_dry_run())
         if is_own and creates_graph and not accumulates:
-            result = self._unheard_by(outer, lambda: proceed(roots, gradients, *args, **kwargs))
+            result = run(proceed)
             self.has_derivative = True
             self._guard(derivatives.record, self.nodes, roots, gradients, targets, result)
             return result
         if outer is None:
             self._most_wasted = self.wasted
-        arguments = self.nodes, self._model, self._guard, self._scope.judge, roots, gradients, targets, outer
-        is_own = is_own and bool(self._guard(all, map(is_recordable, tensors_in([roots, gradients]))))
-        if self.collectives and is_own:
-            self._guard(self.collectives.note_roots, tensors_in(roots))
-        live: LivePass | None = self._guard(LivePass, *arguments) if is_own else None
+        live: LivePass | None = self._guard(self._begin_pass, roots, gradients, targets) if is_own else None
         if live is None:
-            return self._unheard_by(outer, lambda: proceed(roots, gradients, *args, **kwargs))
+            return run(proceed)
         if objective := self._scope.objective:
             live.recording.objective = objective
             proceed = partial(objective.on_backward, self.nodes, self._guard, proceed)
-        try:
-            self._pass = live
-            result = self._unheard_by(outer, lambda: proceed(roots, gradients, *args, **kwargs))
-        except BaseException:
-            live.abandon()
-            raise
-        finally:
-            self._pass = outer
-            live.close()
-            if outer is None:
-                self._stretch = Stretch()
+        with self._following(live):
+            result = run(proceed)
         with unheard():
             self._hand_over(live, None if accumulates else result, retains)
             if outer is None:
@@ -447,6 +451,28 @@ class Recorder(Listener):
         while outer is None and self._after_pass:
             self._after_pass.pop()()
         return result
+
+    def _begin_pass(self, roots: Any, gradients: Any, targets: Any) -> LivePass | None:
+        if not all(map(is_recordable, tensors_in([roots, gradients]))):
+            return None
+        if self.collectives:
+            self.collectives.note_roots(tensors_in(roots))
+        return LivePass(self.nodes, self._model, self._guard, self._scope.judge, roots, gradients, targets, self._pass)
+
+    @contextmanager
+    def _following(self, live: LivePass) -> Iterator[None]:
+        outer = self._pass
+        try:
+            self._pass = live
+            yield
+        except BaseException:
+            live.abandon()
+            raise
+        finally:
+            self._pass = outer
+            live.close()
+            if outer is None:
+                self._stretch = Stretch()
 
     def after_pass(self, work: Callable[[], None]) -> None:
         """Once the pass that is running has been handed over."""
@@ -462,19 +488,28 @@ class Recorder(Listener):
         if recording := self._guard(live.finish, results):
             recording.measures_crossings = self._scope.crossings is not None
             self._on_pass(recording)
-        for node in () if retains else live.recording.nodes:
-            node.release()
+        if not retains:
+            for node in live.recording.nodes:
+                node.release()
 
-    @staticmethod
-    def _unheard_by(outer: LivePass | None, work: Callable[[], Any]) -> Any:
-        """A pass inside another may reach the same parameters, and the outer one's hooks must not count that."""
-        if outer is None:
-            return work()
-        was_paused, outer.is_paused = outer.is_paused, True
-        try:
-            return work()
-        finally:
-            outer.is_paused = was_paused
+
+@contextmanager
+def _paused(outer: LivePass | None) -> Iterator[None]:
+    """A pass inside another may reach the same parameters, and the outer one's hooks must not count that."""
+    if outer is None:
+        yield
+        return
+    was_paused = outer.is_paused
+    outer.is_paused = True
+    try:
+        yield
+    finally:
+        outer.is_paused = was_paused
+
+
+def _is_recomputed() -> bool:
+    """Non-reentrant checkpointing runs a block again only for its saved tensors."""
+    return private.in_backward() and private.saved_tensor_hook() is not None
 
 
 def _is_outside_autograd(operator: Operator) -> bool:

@@ -27,8 +27,15 @@ if TYPE_CHECKING:
 
 COMPILE = "torch.compile"
 _ALTERING = (
-    *("detach", "detach_", "_get_data_attr", "getattr", "_set_grad_enabled", "wrap_with_set_grad_enabled"),
-    *("register_hook", "trace_wrapped", "item"),
+    "detach",
+    "detach_",
+    "_get_data_attr",
+    "getattr",
+    "_set_grad_enabled",
+    "wrap_with_set_grad_enabled",
+    "register_hook",
+    "trace_wrapped",
+    "item",
 )
 _CURVED = {"exp", "log", "sqrt", "rsqrt", "pow", "square", "sin", "cos", "softmax", "log_softmax", "matmul", "linear"}
 _ARITHMETIC = {"add", "sub", "mul", "truediv", "div", "neg", "sum", "mean", "getattr", "_set_grad_enabled"}
@@ -42,12 +49,14 @@ class RegionCall:
         self, nodes: Nodes, model: Model, frame: FrameType, recorder: Callable[..., "Recorder"] | None
     ) -> None:
         """Without a `recorder`, there is no eager run."""
-        self._nodes, function = nodes, frame.f_locals["fn"]
+        self._nodes = nodes
+        function = frame.f_locals["fn"]
         self.node = nodes.new(Kind.REGION, Operator(COMPILE, hand_written=True))
         self.graphs: list[Node] = []
         self._compile = frame.f_locals["self"]
         self._eager: _EagerRun | None = None
-        args, kwargs = frame.f_locals["args"], frame.f_locals["kwargs"]
+        args = frame.f_locals["args"]
+        kwargs = frame.f_locals["kwargs"]
         owner = getattr(function, "__self__", function)
         shapes = [(each.shape, each.requires_grad) for each in _tensors_in((args, kwargs))]
         self.node.arguments = (type(owner).__name__, getattr(function, "__qualname__", ""), str(shapes)), {}
@@ -75,8 +84,9 @@ class RegionCall:
         region = Region(self.graphs, eager.outputs, stand_ins, leaves, eager.backward, self._compile, budget)
         # Inductor draws masks of its own, and equal outputs do not show equal masks.
         if not matches or eager.sandbox.drew:
-            for kernel in filter(None, (graph.kernel for graph in self.graphs)):
-                kernel.region = replace(region, graphs=[])
+            for graph in self.graphs:
+                if graph.kernel:
+                    graph.kernel.region = replace(region, graphs=[])
             return
         if not set(nodes.autograd.frontier(autograd_edges(outputs), self._first)) <= eager.leaves.keys():
             return
@@ -125,7 +135,8 @@ class _EagerRun:
         self.sandbox.refuses_backward = True
         with self.sandbox.entered(self.recorder), foreign("running it eagerly"):
             self.outputs = [self.sandbox.replaced(each) for each in _tensors_in(run())]
-        self.sandbox.refuses_backward, self._nodes = False, None
+        self.sandbox.refuses_backward = False
+        self._nodes = None
         if not self.recorder.nodes.complete or self.recorder.failed:
             raise NotCheckable("the eager run does not fit in memory.")
 
@@ -157,10 +168,12 @@ class _EagerRun:
                 if self.outputs[index].requires_grad:
                     self.outputs[index].register_hook(hooks[index])
             outputs = [self.outputs[index] for index in roots]
-            torch.autograd.backward(outputs, [g.to(o) for g, o in zip(roots.values(), outputs, strict=True)], True)
+            gradients = [gradient.to(self.outputs[index]) for index, gradient in roots.items()]
+            torch.autograd.backward(outputs, gradients, retain_graph=True)
         if not self._passes:
             raise NotCheckable("its eager backward pass could not be recorded.")
-        recording, self._passes[:] = self._passes[-1], []
+        recording = self._passes[-1]
+        self._passes.clear()
         return recording
 
 

@@ -34,15 +34,15 @@ class Sample:
         self._dims = dims
         self.was_used = False
         self._addresses = [address(each) for each in inputs]
-        self._sizes = {each.shape[dim] for i, each in enumerate(inputs) for dim in (dims(i, each) if dims else ())}
+        self._shrunk_sizes: set[int] = set()
+        if dims:
+            self._shrunk_sizes = {each.shape[dim] for index, each in enumerate(inputs) for dim in dims(index, each)}
         self._inputs = [self._kept(index, each) for index, each in enumerate(inputs)]
         self._outputs: list[Tensor | None] = []
         self._draws: list[Tensor] | None = None
         self._incoming: Gradients = {}
         self._outgoing: list[tuple[int, Tensor]] = []
-        # Of an elementwise operator, a corner's gradient is the corner of the gradient, unless it was broadcast.
-        shape = torch.broadcast_shapes(*(each.shape for each in inputs)) if dims and node.operator.elementwise else None
-        self._comparable = {i for i, each in enumerate(inputs) if not dims or (each.shape == shape and not node.view)}
+        self._comparable = _comparable_inputs(node, inputs) if dims else set(range(len(inputs)))
 
     @property
     def is_whole(self) -> bool:
@@ -90,12 +90,13 @@ class Sample:
             return None
         self.was_used = True
         call = Call(node, self._inputs, self._outputs, incoming, outgoing, wanted, self._draws, node.body)
-        call.addresses, call.whole = tuple(self._addresses), self.is_whole
+        call.addresses = tuple(self._addresses)
+        call.whole = self.is_whole
         call.compared = [index for index in wanted if is_comparable and index in self._comparable]
         if not self.is_whole:
             call.arguments = self._shrunk_arguments(node)
-        if node.operator.shrinks == "lookup" and not self.is_whole:
-            call.inputs = [_wrapped(each) for each in call.inputs]
+            if node.operator.shrinks == "lookup":
+                call.inputs = [_wrapped(each) for each in call.inputs]
         return call if call.compared else replace(call, outgoing=None)
 
     def _shrunk_arguments(self, node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -108,7 +109,7 @@ class Sample:
                 return value
             if node.operator.shrinks == "lookup":
                 return value % CORNER
-            return CORNER if value in self._sizes and node.operator.shrinks == "all" else value
+            return CORNER if value in self._shrunk_sizes and node.operator.shrinks == "all" else value
 
         args, kwargs = map_leaves(shrunk, node.arguments)
         return args, kwargs
@@ -133,7 +134,8 @@ class Sampler:
 
     def begin(self) -> None:
         self._turn += 1
-        self._last_counts, self._counts = self._counts, Counter()
+        self._last_counts = self._counts
+        self._counts = Counter()
         for table in (self._variants, self._first, self._latest, self._checked, self._kernel_bytes):
             table.clear()
         self._checked_kernel_bytes = 0
@@ -194,13 +196,19 @@ class Sampler:
         return Sample(node, inputs, dims)
 
 
+def _comparable_inputs(node: Node, inputs: Sequence[Tensor]) -> set[int]:
+    """Of an elementwise operator, a corner's gradient is the corner of the gradient, unless it was broadcast."""
+    if not node.operator.elementwise or node.view:
+        return set()
+    shape = torch.broadcast_shapes(*(each.shape for each in inputs))
+    return {index for index, each in enumerate(inputs) if each.shape == shape}
+
+
 def _wrapped(indices: Tensor) -> Tensor:
     """Negative ones mark what is to be ignored."""
-    return (
-        indices
-        if is_inexact(indices) or indices.dtype == torch.bool
-        else torch.where(indices < 0, indices, indices % CORNER)
-    )
+    if is_inexact(indices) or indices.dtype == torch.bool:
+        return indices
+    return torch.where(indices < 0, indices, indices % CORNER)
 
 
 def has_formula(node: Node) -> bool:
@@ -211,10 +219,9 @@ def has_formula(node: Node) -> bool:
 
 
 def _dims_to_shrink(node: Node, inputs: Sequence[Tensor]) -> Dims | None:
-    largest, shrinks = max(each.numel() for each in inputs), node.operator.shrinks
-    if largest <= (LARGEST_WHOLE if shrinks in (None, "features") else SMALL) or any(
-        each.layout != torch.strided for each in inputs
-    ):
+    shrinks = node.operator.shrinks
+    largest_whole = LARGEST_WHOLE if shrinks in (None, "features") else SMALL
+    if all(each.numel() <= largest_whole for each in inputs) or any(each.layout != torch.strided for each in inputs):
         return None
     if node.operator.family == "conv" and operators.argument((6, "groups"), *node.arguments, 1) > 1:
         shrinks = "not channels"
@@ -228,4 +235,6 @@ def _dims_to_shrink(node: Node, inputs: Sequence[Tensor]) -> Dims | None:
         features = inputs[0].shape[-1:]
         return lambda position, tensor: [tensor.dim() - 1] if features and tensor.shape[-1:] == features else []
     # An unknown operator may not test its indices or lengths, as `ctc_loss` does not.
-    return (lambda position, tensor: range(tensor.dim())) if shrinks or all(map(is_inexact, inputs)) else None
+    if not shrinks and not all(map(is_inexact, inputs)):
+        return None
+    return lambda position, tensor: range(tensor.dim())

@@ -27,22 +27,23 @@ class Snapshot:
     @property
     def is_intact(self) -> bool:
         """False after a write that the recorder did not see, or once FSDP has freed the memory."""
-        return self.version is None or (self.version, self.address) == (
-            private.version(self.tensor),
-            address(self.tensor),
-        )
+        if self.version is None:
+            return True
+        return self.version == private.version(self.tensor) and self.address == address(self.tensor)
 
     def separate(self) -> None:
         if self.version is not None and self.is_intact:
-            self.tensor, self.version = copy_of(self.tensor), None
+            self.tensor = copy_of(self.tensor)
+            self.version = None
 
 
 class Snapshots:
-    """It `is_over` its budget while the step still has room for its own peak."""
+    """Counts the memory that a recording holds, and says that it `is_over` while the step still has room."""
 
     def __init__(self, most_bytes: float) -> None:
         """`most_bytes` counts the weights too."""
-        self._room, self._spent = most_bytes, 0
+        self._room = most_bytes
+        self._spent = 0
         self.is_over = False
         self.copies_all = False
         """Once compiled code has run: a CUDA graph needs its outputs to die when they did while it was recorded."""
@@ -82,11 +83,13 @@ class Snapshots:
                 if place not in copies:
                     self.charge(snapshot, shared)
                     copies[place] = copy_of(shared)
-                snapshot.tensor, snapshot.version = copies[place], None
+                snapshot.tensor = copies[place]
+                snapshot.version = None
 
     def charge(self, holder: Snapshot | Tensor, tensor: Tensor) -> None:
         """Counts the memory for as long as `holder` lives."""
-        device, size = tensor.device, size_of(tensor)
+        device = tensor.device
+        size = size_of(tensor)
         self._spend(size)
         self._held.append((weakref.ref(holder), device, size))
         self._unchecked[device] += size
@@ -94,7 +97,8 @@ class Snapshots:
             self._held = [entry for entry in self._held if entry[0]() is not None]
             held = sum(entry[2] for entry in self._held if entry[1] == device)
             free = devices.free_bytes(device) - self._gradients_to_come(device)
-            self._unchecked[device], self._slack[device] = 0, free / 64
+            self._unchecked[device] = 0
+            self._slack[device] = free / 64
             if held > SHARE_OF_MEMORY * (held + free):
                 self.is_over = True
 

@@ -1,5 +1,6 @@
 """What happens to `.grad` between two updates: the backward passes that add to it, and the edits in between."""
 
+import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
@@ -78,8 +79,10 @@ class Window:
         kept = {name for name, each in self._last.items() if name in now and torch.equal(now[name], each)}
         self.carried &= kept
         if not any(bool(each.any()) for each in now.values()):
-            self.passes, self.received = [], set()
-            self.summed = None if self.summed is None else {}
+            self.passes = []
+            self.received = set()
+            if self.summed is not None:
+                self.summed = {}
         elif len(kept) < len(self._last):
             self.summed = None
 
@@ -94,15 +97,7 @@ class Window:
         else:
             self.summed = None
         if recording.enclosing is None:
-            self.passes.append(
-                {
-                    (node.key, recording.site): Mean(
-                        node.site, weight, node.items, node.operator.name not in ("mean", "sum")
-                    )
-                    for node in recording.nodes
-                    if node.items is not None and (weight := recording.live[node].incoming.get(0)) is not None
-                }
-            )
+            self.passes.append(_means_in(recording))
 
     def after_backward(self) -> None:
         self._last = self._fingerprints()
@@ -128,11 +123,24 @@ class Window:
     def _factor_of(self, fingerprints: Mapping[str, Tensor]) -> float | None:
         pairs = [(now, self._last[name]) for name, now in fingerprints.items() if name in self._last]
         pairs = [(now, then) for now, then in pairs if now.shape == then.shape]
-        now, across, then = (sum(dot(pair[i], pair[j]) for pair in pairs) for i, j in ((0, 0), (0, 1), (1, 1)))
-        return across / then if then and across**2 >= 0.999 * now * then else None
+        square_now = sum(dot(now, now) for now, _ in pairs)
+        square_then = sum(dot(then, then) for _, then in pairs)
+        product = sum(dot(now, then) for now, then in pairs)
+        is_parallel = product**2 >= 0.999 * square_now * square_then
+        return product / square_then if square_then and is_parallel else None
 
     def _fingerprints(self) -> dict[str, Tensor]:
         present = [(name, each.grad) for name, each in self.parameters.items() if each.grad is not None]
         followed = [pair for pair in present if pair[0] in self._last] or present
-        spacing = -(-len(followed) // FOLLOWED_GRADIENTS) or 1
+        spacing = math.ceil(len(followed) / FOLLOWED_GRADIENTS) or 1
         return on_host({name: fingerprint(each) for name, each in followed[::spacing]})
+
+
+def _means_in(recording: Recording) -> dict[Hashable, Mean]:
+    means: dict[Hashable, Mean] = {}
+    for node in recording.nodes:
+        weight = recording.live[node].incoming.get(0)
+        if node.items is not None and weight is not None:
+            is_loss = node.operator.name not in ("mean", "sum")
+            means[node.key, recording.site] = Mean(node.site, weight, node.items, is_loss)
+    return means

@@ -1,6 +1,5 @@
 """The few numbers by which ranks compare their weights and gradients."""
 
-import gc
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from gradwatch._core.instances import instances_of
 from gradwatch._torch import private
 from gradwatch._torch.distributed.crossings import Crossed, Unseen
 from gradwatch._torch.distributed.gradients import Gradients
@@ -46,7 +46,7 @@ class Digests:
 def wrappers_of(model: Model) -> list[DistributedDataParallel]:
     """Also those that the user did not pass: the model may have been given as `ddp.module`."""
     own = set(map(id, model.modules()))
-    found = (each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
+    found = instances_of(DistributedDataParallel)
     return [each for each in found if hasattr(each, "reducer") and not own.isdisjoint(map(id, each.modules()))]
 
 
@@ -69,13 +69,13 @@ def _replicas(model: Model, held: Mapping[str, Tensor], wrappers: list[Distribut
     groups, own = _groups_under(wrappers)
     weights = {name: each for name, each in model.parameters().items() if id(each) in groups and each.requires_grad}
     gradients = {}
+    engine_ranks = next((layout.replicas for layout in model.layouts.values() if layout.replicas), ())
     for name, tensor in held.items():
         part = model.parts.get(id(tensor))
         is_whole = part is None or (part.held is tensor and not is_fsdps(tensor))
-        layout = next((each for each in model.layouts.values() if part and each.replicas), None)
-        if part and layout:
-            groups[id(part.weight)] = layout.replicas[0]
-        if is_whole or layout:
+        if part and engine_ranks:
+            groups[id(part.weight)] = engine_ranks[0]
+        if is_whole or engine_ranks:
             weights[name] = part.weight if part else tensor
         if is_whole and tensor.grad is not None and tensor.shape == weights[name].shape:
             gradients[name] = tensor.grad
@@ -84,9 +84,11 @@ def _replicas(model: Model, held: Mapping[str, Tensor], wrappers: list[Distribut
     siblings = _siblings_of_constants(weights, values)
     replicas = {}
     for name, weight in weights.items():
-        group, shard = groups.get(id(weight)), siblings.get(name)
+        group = groups.get(id(weight))
+        shard = siblings.get(name)
         if placements_of(weight):
-            group, shard = int(weight.device_mesh.mesh.min()), private.shard_offsets(weight)  # type: ignore[attr-defined]
+            group = int(weight.device_mesh.mesh.min())  # type: ignore[attr-defined]
+            shard = private.shard_offsets(weight)
         elif group is not None:
             shard = group
         gradient = gradients.get(name)
@@ -97,11 +99,14 @@ def _replicas(model: Model, held: Mapping[str, Tensor], wrappers: list[Distribut
 
 def _groups_under(wrappers: list[DistributedDataParallel]) -> tuple[dict[int, int], set[int]]:
     """By parameter, the first rank of its group; and the parameters that each rank trains for itself."""
-    groups, own = {}, set()
+    groups = {}
+    own = set()
     for ddp in wrappers:
+        averages = private.averages_every_step(ddp)
+        first_rank = dist.get_process_group_ranks(ddp.process_group)[0]
         for name, parameter in ddp.module.named_parameters():
-            if private.averages_every_step(ddp) and name not in ddp.parameters_to_ignore:
-                groups[id(parameter)] = dist.get_process_group_ranks(ddp.process_group)[0]
+            if averages and name not in ddp.parameters_to_ignore:
+                groups[id(parameter)] = first_rank
             else:
                 own.add(id(parameter))
     return groups, own
@@ -113,7 +118,8 @@ def _may_be_copied(weight: Tensor) -> bool:
 
 def _siblings_of_constants(weights: Mapping[str, Tensor], values: Mapping[str, Numbers]) -> dict[str, Any]:
     """A bias that starts at zero is alike on all ranks. It is a replica only where the rest of its module is."""
-    constants = {name for name, each in weights.items() if not (sample := fingerprint(each)).ne(sample.max()).any()}
+    samples = {name: fingerprint(each) for name, each in weights.items()}
+    constants = {name for name, sample in samples.items() if sample.eq(sample.max()).all()}
     by_module = {name.rpartition(".")[0]: values[name] for name in weights if name not in constants}
     return {name: by_module.get(name.rpartition(".")[0]) for name in constants}
 

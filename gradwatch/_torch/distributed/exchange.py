@@ -4,7 +4,6 @@ They go through the process group's key-value store. That adds no collective to 
 backend, and lets a rank give up waiting.
 """
 
-import os
 import pickle
 import time
 from collections import deque
@@ -35,10 +34,7 @@ class Exchange:
 
     @classmethod
     def of_process_group(cls) -> "Exchange":
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun keeps its store over a restart
-        return cls(
-            private.default_store(f"gradwatch/{attempt}/{next(_watches)}"), dist.get_rank(), dist.get_world_size()
-        )
+        return cls(private.default_store(str(next(_watches))), dist.get_rank(), dist.get_world_size())
 
     def ask(self, topic: object, message: Any, decide: Callable[[list[Any]], Any], patience: float) -> tuple[Any, Any]:
         """The reply, or None if a rank does not come. On rank 0, `decide` gives the reply and what it keeps."""
@@ -47,7 +43,9 @@ class Exchange:
             self.tell(topic, message)
             replies = self._read([f"{folder}/reply"], patience * 1.1)
             return replies[0] if replies else None, None
-        messages, reply, kept = self._read([f"{folder}/{rank}" for rank in range(1, self.size)], patience), None, None
+        messages = self._read([f"{folder}/{rank}" for rank in range(1, self.size)], patience)
+        reply = None
+        kept = None
         try:
             if messages is not None:
                 reply, kept = decide([message, *messages])

@@ -186,9 +186,8 @@ class GradientSums:
     def _origins(self, held: Mapping[str, Tensor]) -> tuple[float | None, dict[str, Origin]]:
         """The common factor since the backward pass, and who may have changed each gradient in another way."""
         parts = {name: self._model.parts.get(id(each)) for name, each in held.items()}
-        whole = {
-            name: part.held if (part := parts[name]) and part.position is not None else held[name] for name in held
-        }
+        flats = {name: part.held for name, part in parts.items() if part and part.position is not None}
+        whole = {**held, **flats}
         now = self._fingerprints(whole)
         ratios = {name: _ratio(now[name], then) for name, then in self._after_backward.items() if name in now}
         clean = [each for each in ratios.values() if each is not None and not math.isnan(each)]

@@ -52,9 +52,11 @@ class Job:
     def _loss_groups(self, tolerance: float) -> list[int]:
         totals = {rank: sum(each.losses) for rank, each in enumerate(self.ranks) if each.losses}
         groups = [0] * len(self.ranks)
-        number, previous = 0, math.nan
+        number = 0
+        previous = math.nan
         for rank in sorted(totals, key=totals.__getitem__):
-            number += not math.isclose(totals[rank], previous, rel_tol=tolerance)
+            if not math.isclose(totals[rank], previous, rel_tol=tolerance):
+                number += 1
             groups[rank] = number
             previous = totals[rank]
         return groups

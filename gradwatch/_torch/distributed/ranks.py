@@ -38,13 +38,17 @@ class Ranks:
     """Meetings are planned from what all ranks know alike. Only a NaN calls one that is not."""
 
     def __init__(self, monitor: Monitor, exchange: Exchange, resume: Callable[[int], None], step: Callable[[], int]):
-        self._monitor, self._resume, self._step = monitor, resume, step
+        self._monitor = monitor
+        self._resume = resume
+        self._step = step
         self._exchange: Exchange | None = exchange
-        self._check, self._updates = RanksCheck(), 0
+        self._check = RanksCheck()
+        self._updates = 0
         self.crossings = Crossings(Repeats(exchange.store))
         self._planned_at = time.monotonic()
         self._unsent: list[Outcome] = []
-        self._has_met = self._awaits_results = False
+        self._has_met = False
+        self._awaits_results = False
         self._meets_unplanned = True
         self._unpatch = patch(Join, "__exit__", self._on_join)
 
@@ -59,7 +63,8 @@ class Ranks:
 
     def agree(self, step: int, message: Message, planned: bool, saw_nan: bool) -> Message:
         self._updates += 1
-        exchange, planned = self._exchange, planned or self._awaits_results
+        exchange = self._exchange
+        planned = planned or self._awaits_results
         if exchange is None:
             return message
         if not self._has_met and not exchange.ask("hello", None, lambda _: (True, None), 3 * SHORT_PATIENCE_SECONDS)[0]:
@@ -89,7 +94,8 @@ class Ranks:
 
     def close(self, outcomes: list[Outcome], failed: bool) -> list[Outcome]:
         """After a failure the other ranks may be gone, or stuck in a collective, so nobody waits for them."""
-        exchange, reply = self._exchange, None
+        exchange = self._exchange
+        reply = None
         if exchange and self._has_met:
             exchange.step_out()
             exchange.epoch = LAST_EPOCH
@@ -108,7 +114,8 @@ class Ranks:
         return reply and replace(reply, outcomes=everything or reply.outcomes)  # type: ignore[no-any-return]
 
     def _with_unsent(self, exchange: Exchange, message: Message) -> Message:
-        outcomes, self._unsent = [*self._unsent, *message.outcomes], []
+        outcomes = [*self._unsent, *message.outcomes]
+        self._unsent = []
         if exchange.rank:  # rank 0's own verdicts fill the curves; of the others' only faults matter
             outcomes = [replace(each, verdicts=[v for v in each.verdicts if v.kind]) for each in outcomes]
         return replace(message, outcomes=outcomes)
@@ -116,19 +123,12 @@ class Ranks:
     def decide(self, step: int, messages: Sequence[Message]) -> tuple[Message, list[Outcome]]:
         """On rank 0: the reply, and all outcomes."""
         outcomes = _nan_only_where_it_arose(messages)
-        if len(digests := [each.digests for each in messages if each.digests]) == len(messages):
+        digests = [each.digests for each in messages if each.digests]
+        if len(digests) == len(messages):
             results = self._check.run(digests).items()
             outcomes += [conclude(result, self._monitor.options, step, rank) for rank, result in results]
-        # One of each kind comes first, since the kind decides what all ranks do.
-        news = [each for each in outcomes if each.alerts or each.notices]
-        leads = {
-            kind: each
-            for each in news[::-1]
-            for kind in (*(a.kind for a in each.alerts), *(n.code for n in each.notices))
-        }
-        shared = list({id(each): each for each in (*news[:MOST_SHARED], *leads.values())}.values())
         reply = Message(
-            [Outcome(each.step, alerts=each.alerts, notices=each.notices) for each in shared],
+            _to_share(outcomes),
             any(each.checked for each in messages),
             max(each.next_check for each in messages),
             any(each.pending for each in messages),
@@ -144,7 +144,8 @@ class Ranks:
 
     def _go_on_alone(self, exchange: Exchange, reason: str) -> None:
         exchange.step_out()
-        self._exchange, self._monitor.schedule.agreed_step = None, None
+        self._exchange = None
+        self._monitor.schedule.agreed_step = None
         self._monitor.notice(
             f"{reason}, so each rank now checks and acts on its own, and only rank 0's findings are written. "
             "Add gradwatch on every rank."
@@ -160,9 +161,22 @@ class Ranks:
             return proceed(join, kind, *details)
         finally:
             with self._monitor.guard("joining the other ranks again"):
-                exchange.epoch, self._updates, self._awaits_results = exchange.epoch + 1, 0, False
+                exchange.epoch = exchange.epoch + 1
+                self._updates = 0
+                self._awaits_results = False
                 step, _ = exchange.ask("step", self._step(), lambda steps: (max(steps), None), SHORT_PATIENCE_SECONDS)
                 self._resume(self._step() if step is None else step)
+
+
+def _to_share(outcomes: list[Outcome]) -> list[Outcome]:
+    """The first few with findings, and the first of each kind, since the kind decides what all ranks do."""
+    news = [each for each in outcomes if each.alerts or each.notices]
+    first_of_kind: dict[str, Outcome] = {}
+    for each in reversed(news):
+        kinds = [*(alert.kind for alert in each.alerts), *(notice.code for notice in each.notices)]
+        first_of_kind.update(dict.fromkeys(kinds, each))
+    shared = {id(each): each for each in (*news[:MOST_SHARED], *first_of_kind.values())}
+    return [Outcome(each.step, alerts=each.alerts, notices=each.notices) for each in shared.values()]
 
 
 def _nan_only_where_it_arose(messages: Sequence[Message]) -> list[Outcome]:

@@ -57,7 +57,7 @@ class Repeats:
     def run(
         self, kernel: Any, arguments: Mapping[str, Any], tangent_of: Callable[[Tensor], Tensor], call: object
     ) -> list[Tensor]:
-        """The tangents of its tensor arguments, as it leaves them, and of its results. `call` is alike on all ranks."""
+        """The tangents of its results, or of its arguments if it writes to those. `call` is alike on all ranks."""
         if "send" in kernel.name() or "recv" in kernel.name() or "p2p" in kernel.name():
             raise NotCheckable("it sends to single ranks, which gradwatch does not repeat.")
         if self.has_failed:
@@ -89,7 +89,7 @@ class Repeats:
         with private.registered(group) if is_functional else nullcontext(group.boxed()) as handle:
             result = kernel(**{**arguments, name: handle})
             if is_functional:
-                return [*tensors_in(arguments), *map(private.wait_for, tensors_in(result))]
+                return [private.wait_for(each) for each in tensors_in(result)]
             work = result[-1] if isinstance(result, tuple) else result
             work.wait()
         return tensors_in(arguments)

@@ -107,19 +107,19 @@ class Tangents(private.TorchDispatchMode):
         return None
 
     def _repeat(self, kernel: Any, arguments: Mapping[str, Any]) -> Assignments | None:
+        """Runs a collective on the tangents too. A wait, and a collective of integers, have none."""
         tensors = tensors_in(dict(arguments))
-        if not repeats.group_argument(arguments):
+        if not repeats.group_argument(arguments) or not any(map(Tensor.is_floating_point, tensors)):
             return None
-        if not any(map(Tensor.is_floating_point, tensors)):
-            return None
+        is_in_place = kernel.namespace == "c10d"  # these do not say which arguments they write
         if not repeats.is_linear(arguments):
-            written = tensors if kernel.namespace == "c10d" else _written(kernel, arguments)
+            written = tensors if is_in_place else _written(kernel, arguments)
             return written, [None] * len(written)
         tangents: list[Any] = self._repeats.run(kernel, arguments, self._or_zeros, self._call)
-        if kernel.namespace == "c10d":  # these do not say which arguments they write
-            self._awaited.update(each.untyped_storage() for each in tensors)
-            return tensors, tangents
-        return [], tangents[len(tensors) :]
+        if not is_in_place:
+            return [], tangents
+        self._awaited.update(each.untyped_storage() for each in tensors)
+        return tensors, tangents
 
     def _or_zeros(self, tensor: Tensor) -> Tensor:
         tangent = self.attempt(self.of, tensor)

@@ -74,11 +74,13 @@ def place_of(value: tuple[Any, ...], gradient: Any) -> tuple[Hashable, float] | 
     if len(placements_of(gradient)) != len(value):
         return None
     mesh = gradient.device_mesh
-    place, factor = [], 1.0
+    place = []
+    factor = 1.0
     for dim, pair in enumerate(zip(value, gradient.placements, strict=True)):
         others = [each for each in pair if not each.is_replicate()]
         if len(others) == 1 and type(others[0]).__name__ == "Partial" and others[0].reduce_op in ("sum", "avg"):
-            factor /= mesh.size(dim) if others[0].reduce_op == "avg" else 1
+            if others[0].reduce_op == "avg":
+                factor /= mesh.size(dim)
         elif others and (pair[0] != pair[1] or pair[0].is_partial()):
             return None
         place.append(mesh.get_local_rank(dim) if others else None)

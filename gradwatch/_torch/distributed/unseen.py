@@ -63,6 +63,7 @@ class UnseenCollectives:
             if source is None or source[0] not in recording.live:
                 continue
             later = (each for each in recording.nodes if each.order > node.order and source in each.sources)
-            if node.borrowers if node.operator.name in _GATHERS else any(later):
+            is_used = bool(node.borrowers) if node.operator.name in _GATHERS else any(later)
+            if is_used:
                 unseen = Unseen(averages, recording.nearest(source), cause_at(node, [_ADVICE]))
                 yield (node.operator.name, node.site.location), unseen

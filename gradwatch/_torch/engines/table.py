@@ -3,7 +3,6 @@
 DDP, ZeroRedundancyOptimizer and torch's pipelines need no row, since their optimizers hold the model's own tensors.
 """
 
-import gc
 import math
 import sys
 import traceback
@@ -15,8 +14,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from gradwatch._core.instances import instances_of
 from gradwatch._torch.engines.layout import Layout, Part, Share, Wrapper
 from gradwatch._torch.tensors import fingerprint, is_distributed, is_ordinary
 
@@ -73,8 +74,7 @@ def _deepspeed(optimizer: Optimizer, held: list[Tensor], weights: Weights) -> La
     base = getattr(sys.modules.get("deepspeed.runtime.base_optimizer"), "DeepSpeedOptimizer", None)
     if base is None or (held and all(each.dim() > 1 or isinstance(each, torch.nn.Parameter) for each in held)):
         return None
-    wrappers = (each for each in gc.get_objects() if issubclass(type(each), base))
-    wrapper = next((each for each in wrappers if vars(each).get("optimizer") is optimizer), None)
+    wrapper = next((each for each in instances_of(base) if vars(each).get("optimizer") is optimizer), None)
     if wrapper is None:
         return None
     has = vars(wrapper).__contains__
@@ -169,7 +169,7 @@ def pieces_of_flat(flat: Any, pieces: Sequence[Tensor]) -> list[Tensor]:
 
 def _masters(optimizer: Optimizer, held: list[Tensor], weights: Weights) -> Layout | None:
     """Wider copies of the weights, or copies on another device. Megatron links them; the rest have the same values."""
-    wide = [each for each in held if each.dtype == torch.float32 and is_ordinary(each) and not _is_lazy(each)]
+    wide = [each for each in held if each.dtype == torch.float32 and is_ordinary(each) and not is_lazy(each)]
     if not wide:
         return None
     known = weights()
@@ -178,7 +178,7 @@ def _masters(optimizer: Optimizer, held: list[Tensor], weights: Weights) -> Layo
     if not copies:
         return None
     taken = set(map(id, held))
-    others = [each for each in known if id(each) not in taken and each.requires_grad and not _is_lazy(each)]
+    others = [each for each in known if id(each) not in taken and each.requires_grad and not is_lazy(each)]
     parts = {id(main): Part(each, main) for each in others if (main := getattr(each, "main_param", None)) is not None}
     by_shape = defaultdict[torch.Size, list[Tensor]](list)
     for weight in filter(is_ordinary, others):
@@ -187,7 +187,8 @@ def _masters(optimizer: Optimizer, held: list[Tensor], weights: Weights) -> Layo
     for master in copies:
         candidates = by_shape[master.shape]
         if id(master) not in parts and (equal := [each for each in candidates if _is_copy(master, each)]):
-            alike.update(map(id, equal) if len(equal) > 1 else ())
+            if len(equal) > 1:
+                alike.update(map(id, equal))
             parts[id(master)] = Part(equal[0], master, is_certain=id(equal[0]) not in alike)
             by_shape[master.shape] = [each for each in candidates if each is not equal[0]]
     found = [parts[id(each)] for each in copies if id(each) in parts]
@@ -199,7 +200,5 @@ def _is_copy(master: Tensor, weight: Tensor) -> bool:
         return False
     return torch.equal(fingerprint(master).to(weight), fingerprint(weight))
 
-
-_is_lazy = torch.nn.parameter.is_lazy
 
 ENGINES: list[Row] = [_deepspeed, _fsdp, _masters]

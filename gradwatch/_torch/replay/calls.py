@@ -56,7 +56,7 @@ def judge_gradients(
     jittered: Callable[[int], Gradients],
 ) -> list[Compared]:
     """By the position of the input. `jittered` computes `exact` again for a roll, and only after a disagreement."""
-    gaps = gaps_between(*({i: each[i] for i in wanted if i in each} for each in (observed, exact)))
+    gaps = gaps_between(_only(wanted, observed), _only(wanted, exact))
     verdicts = {index: decide(str(index), path, gaps.get(index, Gap(0.0, 0.0, 0.0)), unit) for index in wanted}
     suspects = [index for index, each in verdicts.items() if each.kind not in (None, "nonfinite")]
     rolls = [jittered(roll) for roll in (1, 2)] if suspects else []
@@ -65,13 +65,16 @@ def judge_gradients(
         ours, theirs, *others = (_array(each.get(index), like) for each in (observed, exact, *rolls))
         noise = torch.maximum(*((each - theirs).nan_to_num(0, 0, 0).square() for each in others))
         squares = theirs.square(), (ours - theirs).square(), noise + (unit * theirs).square() + UNDERFLOW**2
-        verdict = stability.judge(
-            str(index), path, Residual(gaps[index].norm, *(Profile.of(each.numpy()) for each in squares)), unit
-        )
-        verdicts[index] = (
-            verdict.with_sample(ours.flatten(), theirs.flatten()) if isinstance(verdict, Fault) else verdict
-        )
+        residual = Residual(gaps[index].norm, *(Profile.of(each.numpy()) for each in squares))
+        verdict = stability.judge(str(index), path, residual, unit)
+        if isinstance(verdict, Fault):
+            verdict = verdict.with_sample(ours.flatten(), theirs.flatten())
+        verdicts[index] = verdict
     return list(verdicts.values())
+
+
+def _only(wanted: Sequence[int], gradients: Gradients) -> Gradients:
+    return {index: gradients[index] for index in wanted if index in gradients}
 
 
 def _array(gradient: Tensor | None, like: Tensor) -> Tensor:
@@ -86,7 +89,8 @@ def jittered(
     unit = jitter(call.node.unit)
 
     def rolled(number: int) -> Gradients:
-        roll, wide = Roll(number, unit / 2), replace(path, dtype=torch.float64, cpu=True)
+        roll = Roll(number, unit / 2)
+        wide = replace(path, dtype=torch.float64, cpu=True)
 
         def moved(tensor: Tensor) -> Tensor:
             return roll.moved(wide.convert(tensor, tensor.device))

@@ -29,7 +29,8 @@ def prepared(node: Node, values: Sequence[Tensor], path: Path) -> list[Tensor]:
 
 
 def evaluate(call: Call, inputs: Sequence[Tensor], path: Path) -> list[Tensor]:
-    node, inputs = call.node, list(inputs)
+    node = call.node
+    inputs = list(inputs)
     with foreign(node.operator.name), torch.enable_grad():
         if node.kind is Kind.DERIVATIVE:
             return _derivative(call, inputs, path)
@@ -61,7 +62,8 @@ def _with_recorded_signs(vectors: Tensor, recorded: Tensor | None) -> Tensor:
 
 
 def _apply(call: Call, inputs: list[Tensor], path: Path) -> Any:
-    node, operator = call.node, call.node.operator
+    node = call.node
+    operator = call.node.operator
     args, kwargs = node.filled(inputs, call.arguments)
     function: Any = FORMULAS.get(operator.name, node.function) if path.native else node.function
     if node.hides_draws:
@@ -91,13 +93,16 @@ def _on_path(value: Any, path: Path, device: torch.device) -> Any:
 
 def _with_recorded_choice(call: Call, args: Any, kwargs: Any, result: Any) -> Any:
     """Each dtype and device breaks ties in its own way, and 16-bit scores tie often."""
-    place, indices = call.node.operator.dim, call.outputs[1]
+    place = call.node.operator.dim
+    indices = call.outputs[1]
     if place is None or indices is None or indices.shape != result[1].shape:
         return result
-    dim, indices = operators.argument(place, args, kwargs, -1), indices.to(result[1].device)
+    dim = operators.argument(place, args, kwargs, -1)
+    indices = indices.to(result[1].device)
     values = args[0].gather(dim, indices if indices.dim() == args[0].dim() else indices.unsqueeze(dim))
+    values = values.reshape(indices.shape)
     # After a re-roll the recorded choice is no longer a tie, and the operator's own is right.
-    return (values.reshape(indices.shape), indices) if torch.equal(values.reshape(indices.shape), result[0]) else result
+    return (values, indices) if torch.equal(values, result[0]) else result
 
 
 def run_body(body: Body, inputs: Sequence[Tensor], path: Path) -> list[Tensor | None]:
@@ -125,11 +130,13 @@ def differentiate(
     outputs: Sequence[Tensor | None], incoming: Gradients, inputs: Sequence[Tensor], wanted: Sequence[int]
 ) -> Gradients:
     """The gradients of  sum_i <incoming[i], outputs[i]>  by the wanted inputs."""
-    pairs = [(output, g) for i, g in incoming.items() if (output := outputs[i]) is not None and output.requires_grad]
+    given = [(outputs[index], gradient) for index, gradient in incoming.items()]
+    pairs = [(output, gradient) for output, gradient in given if output is not None and output.requires_grad]
     if not pairs or not wanted:
         return {}
     with foreign("its backward pass"), devices.NO_AUTOCAST.entered():
-        roots, factors = [root for root, _ in pairs], [fitted(factor, root) for root, factor in pairs]
+        roots = [root for root, _ in pairs]
+        factors = [fitted(factor, root) for root, factor in pairs]
         gradients = torch.autograd.grad(roots, [inputs[index] for index in wanted], factors, allow_unused=True)
     return {index: gradient for index, gradient in zip(wanted, gradients, strict=True) if gradient is not None}
 

@@ -30,7 +30,11 @@ class TensorFunction:
         is_local: bool = False,
     ) -> None:
         """The vectors live on `device`. If it `is_local`, paths are so short that one gradient serves for all."""
-        self._run, self._inputs, self.unit, self._device, self._is_local = run, list(inputs), unit, device, is_local
+        self._run = run
+        self._inputs = list(inputs)
+        self.unit = unit
+        self._device = device
+        self._is_local = is_local
         is_large = unit > FLOAT32_UNIT and any(each.numel() > LARGE for each in inputs)
         self._dtype = torch.float32 if is_large else torch.float64
         outputs = run(inputs, {})[0]
@@ -64,7 +68,8 @@ class TensorFunction:
             return self.forward(moved), self._first
         outputs, gradients = self._run(self._with(moved), self._incoming)
         flat = {str(index): self._flat(each) for index, each in gradients.items() if str(index) in self.point}
-        self._first = flat if self._is_local else None
+        if self._is_local:
+            self._first = flat
         return self._outputs(outputs), flat
 
     def _with(self, moved: Mapping[str, Tensor]) -> list[Tensor]:
@@ -85,9 +90,9 @@ class TensorFunction:
 
     def _joined(self, tensors: Gradients) -> Tensor:
         parts = [self._flat(each) for each in tensors.values()]
-        return (
-            parts[0] if len(parts) == 1 else torch.cat([torch.zeros(0, dtype=self._dtype, device=self._device), *parts])
-        )
+        if not parts:
+            return torch.zeros(0, dtype=self._dtype, device=self._device)
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _flat(self, tensor: Tensor) -> Tensor:
         tensor = tensor.detach().to(self._device).to_dense().resolve_conj()

@@ -27,7 +27,8 @@ class KernelProgram:
 
     def __init__(self, call: Call, sandbox: Sandbox, deadline: float = math.inf) -> None:
         """The sandbox must be `protecting` the model."""
-        self.call, self._sandbox = call, sandbox
+        self.call = call
+        self._sandbox = sandbox
         self._deadline = deadline
         self._has_generators = True
 
@@ -39,7 +40,8 @@ class KernelProgram:
         return outputs, differentiate(outputs, incoming, inputs, self.call.wanted)
 
     def as_function(self, wanted: Sequence[int]) -> TensorFunction:
-        call, node = self.call, self.call.node
+        call = self.call
+        node = self.call.node
         inputs = [each.to(home) for each, home in zip(call.inputs, node.devices, strict=True)]
         device = devices.for_float64(node.devices[wanted[0]])
         return TensorFunction(self._run_often, inputs, wanted, call.incoming, node.unit, device)
@@ -67,14 +69,18 @@ class KernelProgram:
         inputs_after: list[Tensor] | None = None,
     ) -> tuple[list[Tensor | None], Gradients]:
         """`fill` is put into the memory that it allocates. `backward_dtype` is for its incoming gradient alone."""
-        node, kernel, sandbox = self.call.node, self.call.node.kernel, self._sandbox
+        node = self.call.node
+        kernel = self.call.node.kernel
+        sandbox = self._sandbox
         if kernel and kernel.is_graph and private.uses_cuda_graphs():
             raise NotCheckable("running a CUDA graph again would overwrite the live step's results.")
         if time.monotonic() > self._deadline:
             raise OutOfTime
         leaves = prepared(node, values, TRAINING)
         sandbox.stand_in = self._stand_in_for(leaves)
-        sandbox.fill, sandbox.random_states, sandbox.drew = fill, node.random_states, False
+        sandbox.fill = fill
+        sandbox.random_states = node.random_states
+        sandbox.drew = False
         sandbox.device_modes = kernel.device_modes if kernel else []
         sandbox.refuses_pointers = backward_dtype is not None
         with sandbox.running(), foreign(f"running {node.operator.name} again"):
@@ -93,7 +99,8 @@ class KernelProgram:
             gradients = {index: copy_of(each) for index, each in gradients.items()}  # it may reuse a buffer
             if inputs_after is not None:  # before the sandbox undoes its writes
                 inputs_after += map(copy_of, inputs)
-        self._has_generators = sandbox.has_found_generators if incoming else self._has_generators
+        if incoming:
+            self._has_generators = sandbox.has_found_generators
         return kept, gradients
 
     def _stand_in_for(self, leaves: list[Tensor]) -> Callable[[Tensor], Tensor] | None:

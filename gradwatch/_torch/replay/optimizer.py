@@ -48,9 +48,8 @@ class Sample:
             return part.to("cpu" if on_host else None, copy=True, non_blocking=part.layout == torch.strided)
 
         state = _copy_of_state(optimizer.state.get(parameter, {}), take, optimizer)
-        return cls(
-            parameter, rows, take(parameter), take(parameter if parameter.grad is None else parameter.grad), state
-        )
+        gradient = parameter if parameter.grad is None else parameter.grad
+        return cls(parameter, rows, take(parameter), take(gradient), state)
 
     @property
     def unit(self) -> float:
@@ -80,7 +79,8 @@ def _copy_of_state(
         return map_tensors(convert, dict(state))
     shared = {id(each): each for each in (optimizer, *(p for group in optimizer.param_groups for p in group["params"]))}
     with foreign("copying the optimizer's state"):
-        copy.deepcopy(dict(state), found := dict(shared))  # its memo lists the tensors, by the id of the original
+        found = dict(shared)
+        copy.deepcopy(dict(state), found)  # its memo lists the tensors, by the id of the original
         tensors = {key: convert(each) for key, each in found.items() if isinstance(each, Tensor) and key not in shared}
         return copy.deepcopy(dict(state), {**shared, **tensors, **(replacements or {})})
 
@@ -125,6 +125,29 @@ class OptimizerCopy:
         with foreign("copying the optimizer"):
             return copy.deepcopy(value, {**{id(each): each for each in self._shared}, **replacements})
 
+    def _twin(
+        self, samples: Mapping[str, Sample], weights: Mapping[str, Tensor], convert: Callable[[Tensor], Tensor]
+    ) -> tuple[Any, list[dict[str, Any]]]:
+        """An optimizer for `weights`, with the samples' state and plain kernels, and its groups."""
+        by_id = {id(samples[name].parameter): weight for name, weight in weights.items()}
+        twin: Any = object.__new__(self._kind)
+        replacements = {id(self._original): twin, **by_id}
+        if all(weight.is_cpu for weight in weights.values()):  # such as a learning rate that lies on the device
+            own = [each for each in tensors_in(self._parts) if not isinstance(each, nn.Parameter)]
+            replacements |= {id(each): each.cpu() for each in own if not each.is_cpu}
+        attributes, settings, others = self._copied(self._parts, replacements)
+        groups = []
+        for group, held in zip(settings, self._held, strict=True):
+            plain = {key: value for key, value in _PLAIN_KERNELS.items() if key in group}
+            groups.append({**group, **plain, "params": [by_id[key] for key in held if key in by_id]})
+        vars(twin).update(attributes, param_groups=groups, state=defaultdict(dict, others))
+        for name, sample in samples.items():
+            if not private.is_wrapper(sample.parameter):
+                vars(weights[name]).update(vars(sample.parameter))
+            if sample.state:
+                twin.state[weights[name]] = _copy_of_state(sample.state, convert, self._original, replacements)
+        return twin, groups
+
     def step(
         self, samples: Mapping[str, Sample], path: Path, roll: Roll = _UNROLLED, times: int = 1
     ) -> dict[str, Sample]:
@@ -135,29 +158,11 @@ class OptimizerCopy:
             return converted.contiguous() if converted.layout == torch.strided else converted
 
         weights = {name: nn.Parameter(convert(sample.weight)) for name, sample in samples.items()}
-        by_id = {id(samples[name].parameter): weight for name, weight in weights.items()}
-        twin: Any = object.__new__(self._kind)
-        replacements = {id(self._original): twin, **by_id}
-        if all(weight.is_cpu for weight in weights.values()):  # such as a learning rate that lies on the device
-            own = [each for each in tensors_in(self._parts) if not isinstance(each, nn.Parameter)]
-            replacements |= {id(each): each.cpu() for each in own if not each.is_cpu}
-        attributes, settings, others = self._copied(self._parts, replacements)
-        groups = [
-            {
-                **group,
-                **{key: value for key, value in _PLAIN_KERNELS.items() if key in group},
-                "params": [by_id[key] for key in held if key in by_id],
-            }
-            for group, held in zip(settings, self._held, strict=True)
-        ]
-        vars(twin).update(attributes, param_groups=groups, state=defaultdict(dict, others))
-        for name, sample in samples.items():
-            vars(weights[name]).update({} if private.is_wrapper(sample.parameter) else vars(sample.parameter))
-            if sample.state:
-                twin.state[weights[name]] = _copy_of_state(sample.state, convert, self._original, replacements)
+        twin, groups = self._twin(samples, weights, convert)
         sandbox = Sandbox(Model())
-        sandbox.may_step, sandbox.refuses_pointers = twin, path.dtype is not None
-        sandbox.keep_writes_to(tensors_in([weights, list(twin.state.values()), settings]))
+        sandbox.may_step = twin
+        sandbox.refuses_pointers = path.dtype is not None
+        sandbox.keep_writes_to(tensors_in([weights, list(twin.state.values()), groups]))
         if roll.number:
             sandbox.random_states = {torch.device("cpu"): torch.Generator().manual_seed(roll.number).get_state()}
         gradients = {name: roll.moved(convert(each.gradient) / self._scale) for name, each in samples.items()}

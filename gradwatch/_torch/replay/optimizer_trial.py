@@ -28,7 +28,9 @@ Part = str | None
 
 class OptimizerTrial:
     def __init__(self, twin: OptimizerCopy, before: Samples, after: Samples) -> None:
-        self._twin, self._before, self._after = twin, before, after
+        self._twin = twin
+        self._before = before
+        self._after = after
         self._jitter = 2 * jitter(max(each.unit for each in before.values()))
         self._own_rolls: dict[int, tuple[Samples, Samples]] = {}
         self.expected = twin.step(before, FLOAT64)
@@ -51,7 +53,9 @@ class OptimizerTrial:
 
     def _needs_small_gradients(self, name: str, part: Part, distance: float) -> bool:
         """Those may underflow, or meet an epsilon that is taken from the dtype."""
-        left = dict(self._compare(name, *self._on_large_gradients)).get(part) if self._on_large_gradients else None
+        if not self._on_large_gradients:
+            return False
+        left = dict(self._compare(name, *self._on_large_gradients)).get(part)
         return left is not None and not left.kind and MARGIN * left.gap.distance < distance
 
     def _is_unsteady(self, name: str, part: Part, distance: float) -> bool:
@@ -99,7 +103,8 @@ class OptimizerTrial:
         self, name: str, observed: Samples, expected: Samples, rerolled: Callable[[], Sequence[Samples]] = tuple
     ) -> Iterator[tuple[Part, Compared]]:
         """The weight, and each tensor of the state. 16-bit weights often have state of their own."""
-        before, after = self._before[name], observed[name]
+        before = self._before[name]
+        after = observed[name]
 
         def spread(part: Part) -> float:
             center = flatten(_value(expected[name], part))
@@ -107,8 +112,12 @@ class OptimizerTrial:
             # A step may round a value several times. In 16 bits, allowing for that would hide whole updates.
             return rolled + min(after.unit, FLOAT32_UNIT) * norm(center)
 
-        for part in (None, *(after.state if after.unit <= FLOAT32_UNIT and not self._twin.drew else ())):
-            ours, theirs = _value(after, part), _value(expected[name], part)
+        parts: list[Part] = [None]
+        if after.unit <= FLOAT32_UNIT and not self._twin.drew:
+            parts += after.state
+        for part in parts:
+            ours = _value(after, part)
+            theirs = _value(expected[name], part)
             if not (isinstance(ours, Tensor) and isinstance(theirs, Tensor) and ours.shape == theirs.shape):
                 continue
             if part is None or (ours.dtype == after.weight.dtype and ours.numel() > 1 and is_finite([theirs])):

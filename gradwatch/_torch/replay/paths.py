@@ -24,11 +24,14 @@ class Path:
         return wide if wide.itemsize > dtype.itemsize else dtype
 
     def device(self, home: torch.device) -> torch.device:
-        return devices.CPU if self.cpu else devices.for_float64(home) if self.dtype == torch.float64 else home
+        if self.cpu:
+            return devices.CPU
+        return devices.for_float64(home) if self.dtype == torch.float64 else home
 
     def convert(self, tensor: Tensor, home: torch.device) -> Tensor:
         """Floats are always copied, since an operator may write to them. `home` is where training had the tensor."""
-        device, dtype = self.device(home), self.widen(tensor.dtype)
+        device = self.device(home)
+        dtype = self.widen(tensor.dtype)
         if dtype == tensor.dtype and is_inexact(tensor):
             return copy_of(tensor, device)
         return tensor.detach().to(device).to(dtype)  # in two steps: MPS cannot move and widen at once

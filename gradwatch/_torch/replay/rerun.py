@@ -61,7 +61,9 @@ def loss_in(result: Any) -> Tensor | None:
 
 class Rerun:
     def __init__(self, model: Model, part: MicroBatch, unit: float = 0.0) -> None:
-        self._model, self._part, self.unit = model, part, unit
+        self._model = model
+        self._part = part
+        self.unit = unit
         self._parameters = {name: each for name, each in model.parameters().items() if each.requires_grad}
         self.sandbox = Sandbox(model)
         self.loss = 0.0
@@ -73,16 +75,19 @@ class Rerun:
             raise NotCheckable("a sharded model cannot be run again by one rank alone.")
         leaves = {name: nn.Parameter(self._value(each, path, roll)) for name, each in self._parameters.items()}
         stand_ins: dict[int, Tensor] = {id(self._parameters[name]): leaf for name, leaf in leaves.items()}
-        for name, leaf in leaves.items() if recorder else ():
-            recorder.nodes.autograd.name(leaf, name)  # type: ignore[union-attr]
+        if recorder:
+            for name, leaf in leaves.items():
+                recorder.nodes.autograd.name(leaf, name)
 
         def stand_in(tensor: Tensor) -> Tensor:
             if id(tensor) not in stand_ins and tensor.requires_grad:  # features from the live graph
                 stand_ins[id(tensor)] = tensor.detach().requires_grad_()
             return stand_ins.get(id(tensor), tensor)
 
-        sandbox, part = self.sandbox, self._part
-        sandbox.stand_in, sandbox.random_states = stand_in, part.random_states
+        sandbox = self.sandbox
+        part = self._part
+        sandbox.stand_in = stand_in
+        sandbox.random_states = part.random_states
         sandbox.mutes_autocast = path.dtype is not None
         with sandbox.entered(recorder), foreign("running the step again"):
             with part.autocast.entered():

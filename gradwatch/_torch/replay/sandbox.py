@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import is_dataclass
 from functools import partial
+from operator import is_
 from types import FrameType, SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -23,7 +25,7 @@ from gradwatch._core.random_streams import RandomStreams
 from gradwatch._core.replaying import replaying
 from gradwatch._torch import devices, operators, private
 from gradwatch._torch.capture.draws import draws
-from gradwatch._torch.capture.edges import autograd_edges, walk
+from gradwatch._torch.capture.edges import autograd_edges, leaves_among, walk
 from gradwatch._torch.capture.intercept import Function, Listener, device_modes, unheard, without_listeners
 from gradwatch._torch.model import Model
 from gradwatch._torch.operators import Operator
@@ -50,8 +52,13 @@ class Sandbox(Listener):
         self, model: Model, stand_in: Callable[[Tensor], Tensor] | None = None, is_replay: bool = True
     ) -> None:
         """`stand_in` replaces each tensor from outside. A first run by `gradwatch.check` is no replay."""
-        self.stand_in, self.runs_eagerly = stand_in, is_replay
-        self.refuses_backward = self.refuses_pointers = self.mutes_dropout = self.mutes_autocast = self.drew = False
+        self.stand_in = stand_in
+        self.runs_eagerly = is_replay
+        self.refuses_backward = False
+        self.refuses_pointers = False
+        self.mutes_dropout = False
+        self.mutes_autocast = False
+        self.drew = False
         self.fill: float | None = None
         """What uninitialised memory is to hold."""
         self.random_states: dict[torch.device, Tensor] = {}
@@ -61,12 +68,14 @@ class Sandbox(Listener):
         self.may_step: object = None
         self.device_modes: list[Any] = []
         """In place of the user's present default device."""
-        self._model, self._is_replay = model, is_replay
+        self._model = model
+        self._is_replay = is_replay
         self._made_inside = WeakIdKeyDictionary()
         self._key = object()
         self._own_memory: set[int] = set()
         self._logged: set[object] = set()
-        self._streams, self._undo = RandomStreams(), ExitStack()
+        self._streams = RandomStreams()
+        self._undo = ExitStack()
         self._started: set[torch.device] = set()
 
     @contextmanager
@@ -96,7 +105,10 @@ class Sandbox(Listener):
 
     @contextmanager
     def running(self, recorder: Listener | None = None) -> Iterator[None]:
-        self._streams, self._undo, self._started, self._logged = RandomStreams(), ExitStack(), set(), set()
+        self._streams = RandomStreams()
+        self._undo = ExitStack()
+        self._started = set()
+        self._logged = set()
         with ExitStack() as stack:
             stack.enter_context(unheard() if self._is_replay else without_listeners())
             stack.enter_context(torch.inference_mode(False))
@@ -107,7 +119,10 @@ class Sandbox(Listener):
                 stack.enter_context(devices.Autocast.current().entered())
                 private.set_function_modes(self.device_modes or device_modes())
             stack.enter_context(self._undo)
-            stack.enter_context(self._streams.following()) if self.follows else stack.callback(self._streams.rewind)
+            if self.follows:
+                stack.enter_context(self._streams.following())
+            else:
+                stack.callback(self._streams.rewind)
             stack.callback(self._note_draws)
             if threading.active_count() == 1:
                 self._streams.save(torch.default_generator)
@@ -127,15 +142,16 @@ class Sandbox(Listener):
         self.drew |= self._streams.moved()
 
     def before_draw(self, device: torch.device) -> None:
-        if (device := devices.indexed(device)) not in self._started and device.type != "meta":
-            self._started.add(device)
-            if devices.hides_rnn_dropout(device) and any(
-                isinstance(m, nn.RNNBase) and m.dropout for m in self._model.modules()
-            ):
-                raise NotCheckable("it draws on a GPU, and rewinding that generator would reset cuDNN's RNN dropout.")
-            self._streams.save(generator := devices.generator(device))
-            if device in self.random_states:
-                generator.set_state(self.random_states[device])
+        device = devices.indexed(device)
+        if device in self._started or device.type == "meta":
+            return
+        self._started.add(device)
+        if devices.hides_rnn_dropout(device) and any(map(_is_rnn_with_dropout, self._model.modules())):
+            raise NotCheckable("it draws on a GPU, and rewinding that generator would reset cuDNN's RNN dropout.")
+        generator = devices.generator(device)
+        self._streams.save(generator)
+        if device in self.random_states:
+            generator.set_state(self.random_states[device])
 
     def keep_writes_to(self, tensors: list[Tensor]) -> None:
         self._made_inside.update([(each, None) for each in tensors])
@@ -146,9 +162,7 @@ class Sandbox(Listener):
             return tensor
         with private.without_function_modes():
             function = tensor.grad_fn
-            if isinstance(function, torch.autograd.function.BackwardCFunction) and self._key in private.notes_on(
-                function
-            ):
+            if isinstance(function, BackwardCFunction) and self._key in private.notes_on(function):
                 outputs = private.notes_on(function)[self._key]
                 return tensor if outputs is None else cast(Tensor, outputs[tensor.output_nr])
             if tensor in self._made_inside:
@@ -232,25 +246,26 @@ class Sandbox(Listener):
             if self.refuses_backward:
                 raise NotCheckable("it runs a backward pass.")
             with private.without_function_modes():
-                for function in walk(edge[0] for edge in autograd_edges(tensors_in(roots))):
-                    if isinstance(leaf := getattr(function, "variable", None), Tensor):
-                        self._log_gradient(leaf, clears=True)
+                for leaf in leaves_among(walk(edge[0] for edge in autograd_edges(tensors_in(roots)))):
+                    self._log_gradient(leaf, clears=True)
         if self.stand_in and len(args) > 3:  # the tensors to differentiate by
             args = (*args[:3], map_tensors(self.replaced, args[3]), *args[4:])
         return proceed(roots, *args, **kwargs)
 
     def _before_unseen_draws(self) -> None:
-        for device in (
-            {devices.CPU, *devices.accelerators(self._model.parameters().values())} if not self._started else ()
-        ):
+        if self._started:
+            return
+        for device in {devices.CPU, *devices.accelerators(self._model.parameters().values())}:
             self._started.add(device)
             self._streams.save(devices.generator(device))
 
     def _note_outputs(self, inputs: list[Tensor], result: Any, uninitialised: bool) -> None:
         if private.is_tracing():
-            outputs, borrowed = [each for each in tensors_in(result) if not private.is_transformed(each)], None
+            outputs = [each for each in tensors_in(result) if not private.is_transformed(each)]
+            borrowed = None
         else:
-            outputs, borrowed = tensors_in(result), set(map(address, inputs))
+            outputs = tensors_in(result)
+            borrowed = set(map(address, inputs))
         for output in outputs:
             if not any(output is each for each in inputs):
                 self._made_inside[output] = None
@@ -306,6 +321,10 @@ class _BelowAutograd(private.TorchDispatchMode):
             return func(*args, **kwargs)
 
 
+def _is_rnn_with_dropout(module: nn.Module) -> bool:
+    return isinstance(module, nn.RNNBase) and module.dropout > 0
+
+
 def _as_tuple(result: Any) -> tuple[Any, ...]:
     return result if isinstance(result, tuple) else (result,)
 
@@ -342,21 +361,29 @@ def _save_modules(modules: list[nn.Module]) -> Callable[[], None]:
 def _save_state(value: Any, depth: int) -> list[Callable[[], object]]:
     """Plain holders of data only. Any other object, such as a loader or a trainer, may belong to another thread."""
     if isinstance(value, np.ndarray):
-        return (
-            [partial(np.copyto, value, value.copy())] if value.size <= LARGEST_ARRAY and value.flags.writeable else []
-        )
+        is_kept = value.size <= LARGEST_ARRAY and value.flags.writeable
+        return [partial(np.copyto, value, value.copy())] if is_kept else []
     if isinstance(value, SimpleNamespace) or (is_dataclass(value) and not isinstance(value, type | nn.Module)):
         value = getattr(value, "__dict__", None)
     if not isinstance(value, dict | list | set | deque):
         return []
-    items = (value.values() if isinstance(value, dict) else value) if depth and len(value) <= LARGEST_ARRAY else ()
-    inner = [each for item in items if not isinstance(item, _LEAVES) for each in _save_state(item, depth - 1)]
-    return [*inner, partial(_refill, value, copy.copy(value) if value else ())]
+    undo: list[Callable[[], object]] = []
+    if depth and len(value) <= LARGEST_ARRAY:
+        for item in _items_of(value):
+            if not isinstance(item, _LEAVES):
+                undo += _save_state(item, depth - 1)
+    return [*undo, partial(_refill, value, copy.copy(value) if value else ())]
+
+
+def _items_of(container: Any) -> Any:
+    return container.values() if isinstance(container, dict) else container
 
 
 def _refill(container: Any, saved: Any) -> None:
-    is_mapping = isinstance(container, dict)
-    now, before = (each.values() if is_mapping and each else each for each in (container, saved))
-    if len(container) != len(saved) or any(one is not other for one, other in zip(now, before, strict=True)):
-        container.clear()
-        container.update(saved) if is_mapping or isinstance(container, set) else container.extend(saved)
+    if len(container) == len(saved) and all(map(is_, _items_of(container), _items_of(saved))):
+        return
+    container.clear()
+    if isinstance(container, dict | set):
+        container.update(saved)
+    else:
+        container.extend(saved)

@@ -24,7 +24,8 @@ REPLAYED = (Kind.OPERATOR, Kind.DERIVATIVE)
 class StepReplay:
     def __init__(self, recording: Recording, wanted: int, corrected: Mapping[Node, Gradients] | None = None) -> None:
         """`wanted` has the bits of the leaves to reach. `corrected` replaces what some nodes sent in training."""
-        self._recording, self._corrected = recording, corrected or {}
+        self._recording = recording
+        self._corrected = corrected or {}
         self._nodes = [node for node in recording.nodes if recording.upstream[node] & wanted]
         self._calls: dict[Node, Call] = {}
         for node in self._nodes:
@@ -44,23 +45,25 @@ class StepReplay:
 
     def gradients(self, path: Path, values: Mapping[Node, list[Tensor]] | None = None) -> dict[Edge, Tensor]:
         """`values` replaces the recorded inputs."""
-        recording, found = self._recording, dict[Edge, Tensor]()
+        recording = self._recording
+        found: dict[Edge, Tensor] = {}
         flowing: dict[Node, Gradients] = {}
         unknown: set[Edge] = set()
         for (node, index), gradient in recording.roots.items():
             add_to(flowing.setdefault(node, {}), _converted({index: gradient}, path))
         for node in reversed(self._nodes):
-            live, arrived = recording.live[node], flowing.pop(node, {})
+            live = recording.live[node]
+            arrived = flowing.pop(node, {})
             for index in {*arrived, *live.incoming}:
                 if index in node.hooks or (node, index) in unknown:
-                    arrived.pop(index, None)
-                    arrived |= _converted({index: live.incoming[index]} if index in live.incoming else {}, path)
+                    _use_live(arrived, live.incoming, index, path)
                 if node not in self._calls and index in arrived:
                     found[node, index] = arrived[index]
             sent = self._replay(node, arrived, path, (values or {}).get(node))
             if sent is None:
                 sent = _converted(self._corrected.get(node, live.outgoing), path)
-                unknown.update(() if live.wired else filter(None, node.sources))
+                if not live.wired:
+                    unknown.update(filter(None, node.sources))
             for index, source in enumerate(node.sources):
                 if source and index in sent:
                     add_to(flowing.setdefault(source[0], {}), {source[1]: sent[index]})
@@ -77,17 +80,24 @@ class StepReplay:
         outputs: dict[Edge | None, Tensor] = {}
         inputs: dict[Node, list[Tensor]] = {}
         for node, call in self._calls.items():
-            values = inputs[node] = list(call.inputs)
+            values = list(call.inputs)
             for index, source in enumerate(node.sources):
                 if source in outputs and outputs[source].shape == values[index].shape:
                     values[index] = outputs[source]
                 elif source and source[0].kind is Kind.LEAF and values[index].layout == torch.strided:
-                    values[index] = laid_out_as(
-                        values[index], values[index] * (1 + size * uniform(values[index], roll))
-                    )
+                    leaf = values[index]
+                    values[index] = laid_out_as(leaf, leaf * (1 + size * uniform(leaf, roll)))
+            inputs[node] = values
             results = evaluate(call, prepared(node, values, TRAINING), TRAINING)
             outputs.update({(node, index): each.detach() for index, each in enumerate(results)})
         return self.gradients(TRAINING, inputs)
+
+
+def _use_live(arrived: Gradients, live: Gradients, index: int, path: Path) -> None:
+    """The replay goes on from training's own gradient of this output, or without one if training had none."""
+    arrived.pop(index, None)
+    if index in live:
+        arrived |= _converted({index: live[index]}, path)
 
 
 def _converted(gradients: Gradients, path: Path) -> Gradients:

@@ -75,7 +75,8 @@ class _Calls:
             if is_wanted and not self._undo:
                 self._undo = patch(nn.Module, _ATTRIBUTE, _call, lambda _: _Implementation())
             elif self._undo and not is_wanted:
-                undo, self._undo = self._undo, None
+                undo = self._undo
+                self._undo = None
                 undo()
 
     def listeners(self) -> list[CallListener]:

@@ -67,7 +67,8 @@ class TraceFollower(Follower):
             self._stop_listening = calls.listen(self)
 
     def _stop(self) -> None:
-        stop, self._stop_listening = self._stop_listening, None
+        stop = self._stop_listening
+        self._stop_listening = None
         if stop:
             stop()
 
@@ -88,11 +89,7 @@ class TraceFollower(Follower):
             if self._tracer.follows_passes():
                 location = self._tracer.definition_of(type(module), "forward")
                 self._note(name, False, result, location)
-                if (
-                    location
-                    and not self._running
-                    and any(each.grad_fn and not each.dim() for each in tensors_in(result))
-                ):
+                if location and not self._running and _has_loss(result):
                     self._tracer.note_loss_at(location)
         return result
 
@@ -197,6 +194,10 @@ class TraceFollower(Follower):
                 self._tracer.close()
                 if self._gathering:
                     self._gathering.finish(0.0 if self.monitor.crash else ranks.PATIENCE)
+
+
+def _has_loss(result: Any) -> bool:
+    return any(each.grad_fn and not each.dim() for each in tensors_in(result))
 
 
 def _wrapped_by(module: nn.Module) -> nn.Module:

@@ -1,6 +1,5 @@
 """Adds up the ranks' traces, through the process group's store. No rank waits for another while the job trains."""
 
-import os
 import pickle
 import time
 from collections.abc import Callable
@@ -23,8 +22,7 @@ class Gathering:
     """The ranks form a tree, so that none adds up more than a few traces."""
 
     def __init__(self, deliver: Callable[[Trace], None]) -> None:
-        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun keeps its store over a restart
-        self._store = private.default_store(f"gradwatch/{restarts}/traces/{next(_gatherings)}")
+        self._store = private.default_store(f"traces/{next(_gatherings)}")
         self._rank = dist.get_rank()
         self.size = dist.get_world_size()
         self._deliver = deliver
@@ -42,7 +40,8 @@ class Gathering:
         trace.missing_ranks = self.size - 1
         self._trace = trace
         self._polls = 0
-        self._awaited = list(range(self.size)[FAN_IN * self._rank + 1 :][:FAN_IN])
+        first_child = FAN_IN * self._rank + 1
+        self._awaited = list(range(first_child, min(first_child + FAN_IN, self.size)))
         self.poll()
 
     def poll(self) -> None:
@@ -75,7 +74,8 @@ class Gathering:
         return True
 
     def _pass_on(self) -> None:
-        trace, self._trace = self._trace, None
+        trace = self._trace
+        self._trace = None
         if trace and self._rank:
             attempt(lambda: self._send(trace))
         elif trace:

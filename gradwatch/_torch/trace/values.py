@@ -175,5 +175,6 @@ def rows_of(data: Tensor) -> Arriving[Rows]:
     for part in rows.split(max(PIECE_ON_CPU // rows.shape[1], 1)):
         bits = part if is_integer else part.to(torch.bfloat16).view(torch.int16)
         total += sketch.hashed_rows(bits.long(), columns)
-    shape, count = list(data.shape[1:]), len(rows)
+    shape = list(data.shape[1:])
+    count = len(rows)
     return Arriving(total, lambda read: Rows(shape, is_integer, count, int(read) % HASH_RANGE))
