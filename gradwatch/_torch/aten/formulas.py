@@ -26,8 +26,9 @@ def twin(call: AtenCall) -> Outputs:
 
 
 def converted(call: AtenCall) -> Outputs:
-    source, output = call.arguments["self"], call.outputs[0]
-    return [source if output is not None and output.is_complex() else source.real]
+    source = call.arguments["self"]
+    output = call.outputs[0]
+    return [source.to(torch.complex128) if output is not None and output.is_complex() else source.real]
 
 
 def dropout(call: AtenCall) -> Outputs:

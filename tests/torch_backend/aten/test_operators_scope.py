@@ -144,3 +144,9 @@ def test_a_line_that_runs_inside_and_outside_a_reentrant_checkpoint_is_covered()
     case = around(lambda x: norm(torch.utils.checkpoint.checkpoint(norm, x, use_reentrant=True) + 1))
     watch = repeated(*case, 1, every_n_steps=1, scope="operators")
     assert watch.state_dict()["coverage_sum"] == 1 and not watch.notices
+
+
+@pytest.mark.filterwarnings("ignore:Casting complex")
+def test_casts_between_real_and_complex_are_judged():
+    report = gradwatch.check(*around(lambda x: x.to(torch.complex64).to(torch.float32)))
+    assert not report.alerts and not report.notices and report.coverage == 1
