@@ -9,6 +9,7 @@ from gradwatch._core.checks import Result
 from gradwatch._core.coverage import Coverage, coverage_of
 from gradwatch._core.options import Options
 from gradwatch._core.records import Alert, Comparison, Notice, Report, Skipped
+from gradwatch._core.stages import caveats_in
 from gradwatch._numerics.tolerances import NOTEWORTHY_PRECISION_LOSS, ONLY_ROUNDING
 from gradwatch._numerics.verdict import Compared, Fault, Passed, Unchecked
 
@@ -36,10 +37,19 @@ class Outcome:
 
     def report(self, full_names: Mapping[str, str] | None = None) -> Report:
         """`full_names` gives comparisons the names that a wrapped model's `named_parameters()` has."""
-        names, coverage = full_names or {}, self.coverage or Coverage([], [])
+        names = full_names or {}
+        coverage = self.coverage or Coverage([], [])
         comparisons = [Comparison.of(replace(v, parameter=names.get(v.parameter, v.parameter))) for v in self.verdicts]
-        figures = coverage.share, coverage.uncovered, coverage.smallest_errors
-        return Report(comparisons, self.alerts, self.notices, self.skipped, *figures)
+        return Report(
+            comparisons,
+            self.alerts,
+            self.notices,
+            self.skipped,
+            coverage.share,
+            coverage.uncovered,
+            coverage.smallest_errors,
+            caveats_in(self.examined),
+        )
 
 
 def conclude(

@@ -125,6 +125,8 @@ class Report:
     """What is missing from full coverage, and why."""
     smallest_errors: dict[str, float] = field(default_factory=dict)
     """By precision, the smallest relative error that the check would have seen in what it covered."""
+    caveats: list[str] = field(default_factory=list)
+    """The faults that it could have missed there."""
 
     def raise_for_alerts(self) -> None:
         """Raises GradientError if a gradient is wrong, and RuntimeError if none could be compared.
@@ -175,7 +177,7 @@ class Report:
         remarks += [f"notice: {notice}" for notice in self.notices] + [str(each) for each in self.skipped]
         said = {each.reason for each in self.skipped}
         remarks += [str(each) for each in self.uncovered if each.reason not in said]
-        return remarks + describe_sensitivity(self.smallest_errors)
+        return remarks + self.caveats + describe_sensitivity(self.smallest_errors)
 
 
 class GradientError(RuntimeError):

@@ -10,7 +10,8 @@ RULED_OUT = ""
 """In a table of what was examined, where any other text says why a fault could not be looked for."""
 UNSEEN = (
     "No check can see wrong labels, preprocessing or hyperparameters, a model other than the one that you meant, or a "
-    "fault that comes only between checks."
+    "fault that comes only between checks. Nor can one see a wrong result that no gradient passes through, as in a "
+    "frozen encoder, or the arithmetic of a wrapper around the optimizer."
 )
 COMPARE = "If it trains worse than another run does, `gradwatch compare A B` shows where the two first differ."
 _ONE_PROCESS = "no other rank"
@@ -22,8 +23,8 @@ _NOT_RUN = "no such check ran"
 class Mistake(NamedTuple):
     key: str
     words: str
-    otherwise: str = _NOT_RUN
-    """The reason, if no check has given one."""
+    otherwise: str | None = _NOT_RUN
+    """The reason, if no check has given one. None for a caveat, which is listed only where a check gives a reason."""
     suspicions: tuple[str, ...] = ()
     """Those that show it, beside the one that its key names."""
 
@@ -43,13 +44,21 @@ STAGES = {
     "kernels": [
         Mistake("kernels", "a wrong gradient in what was covered", suspicions=("altered_gradient", "precision_loss")),
         Mistake("nonfinite", "a gradient that is not finite"),
+        Mistake("every_call", "a kernel that is wrong only in some layers", None),
+        Mistake("additions", "autograd's own additions, where branches meet", None),
     ],
     "reduction": [
         Mistake("reduction", "replicas whose gradients differ", _ONE_PROCESS),
         Mistake("applied", "an applied gradient that is not the slope of the loss", "no engine or other rank"),
     ],
     "update": [
-        Mistake("update", "a wrong optimizer step", suspicions=("lost_update", "stepped_twice", "stale_gradient")),
+        Mistake(
+            "update",
+            "a step of the sampled weights that differs in float64",
+            suspicions=("lost_update", "stepped_twice", "stale_gradient"),
+        ),
+        Mistake("optimizer_formula", "a wrong formula in the optimizer", None),
+        Mistake("edits", "a wrong edit of .grad", None),
         Mistake("schedule", "a schedule that does not fit the run", "no scheduler with a length"),
     ],
     "resume": [Mistake("resume", "state that did not come back", _NO_RESUME)],
@@ -78,15 +87,22 @@ class Stage(NamedTuple):
 def stages_of(examined: Mapping[str, str], suspicions: Collection[str]) -> list[Stage]:
     stages = []
     for name, mistakes in STAGES.items():
-        stages.append(stage := Stage(name, [], [], {}))
+        stage = Stage(name, [], [], {})
+        stages.append(stage)
         for mistake in mistakes:
             if codes := [code for code in (mistake.key, *mistake.suspicions) if code in suspicions]:
                 stage.suspected.extend(codes)
             elif reason := examined.get(mistake.key, mistake.otherwise):
                 stage.not_examined.setdefault(reason, []).append(mistake.words)
-            else:
+            elif mistake.otherwise is not None:
                 stage.ruled_out.append(mistake.words)
     return stages
+
+
+def caveats_in(examined: Mapping[str, str]) -> list[str]:
+    """For a single check, which lists no stages."""
+    caveats = (mistake for each in STAGES.values() for mistake in each if mistake.otherwise is None)
+    return [f"not checked: {each.words} ({examined[each.key]})" for each in caveats if examined.get(each.key)]
 
 
 def in_words(stages: Sequence[Stage]) -> list[str]:

@@ -11,6 +11,7 @@ from gradwatch._torch.checks.finite_difference import FiniteDifferenceCheck
 from gradwatch._torch.checks.gradients import (
     ClearedCheck,
     ClippingCheck,
+    EditsCheck,
     StaleCastCheck,
     StaleGradientCheck,
     SteppedTwiceCheck,
@@ -50,6 +51,7 @@ BEFORE_UPDATE: list[Row[Window]] = [
     Row("stale gradient", StaleGradientCheck, ALWAYS, 0.0, is_path=False),
     Row("cleared gradient", ClearedCheck, ALWAYS, 0.0, is_path=False),
     Row("clipping", ClippingCheck, ALWAYS, 0.0, is_path=False),
+    Row("edited gradient", EditsCheck, ALWAYS, 0.0, is_path=False),
     Row("stepped twice", SteppedTwiceCheck, ALWAYS, 0.0, is_path=False),
     Row("loss weight", WeightsCheck, ALWAYS, 0.0, is_path=False),
     Row("accumulation", AccumulationCheck, ON_REQUEST, 4.0),

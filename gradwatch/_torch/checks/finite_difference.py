@@ -52,7 +52,7 @@ class FiniteDifferenceCheck:
             try:
                 verdicts = _judge(call)
             except NotCheckable as error:
-                self._lines.note(node, f"its formula could not be tested: {error}")
+                self._lines.note_refusal(node, f"its formula could not be tested: {error}")
                 self._limited.add(node.signature)
                 continue
             self._lines.note(node, verdicts)

@@ -11,7 +11,9 @@ from gradwatch._numerics.gap import Gap
 from gradwatch._numerics.tolerances import FLOOR_16_BIT
 from gradwatch._numerics.verdict import Fault
 from gradwatch._torch.capture.window import Window
+from gradwatch._torch.distributed.exchange import current_rank
 from gradwatch._torch.localize import bundle
+from gradwatch._torch.tensors import fingerprint
 
 
 class StaleGradientCheck:
@@ -51,6 +53,25 @@ class ClippingCheck:
         )
         names = [name for name in window.parameters if name in window.received]
         return Result(notices=[Notice(text, "clipping", names, key="clipping")])
+
+
+class EditsCheck:
+    """Says so if `.grad` was changed otherwise than by clipping or averaging, since nothing here knows what was meant.
+
+    With several ranks, or under an engine, `AppliedCheck` judges such edits.
+    """
+
+    def run(self, window: Window, request: Request) -> Result:
+        if window.model.has_engine or current_rank() is not None or not (window.listed and window.received):
+            return Result()
+        if window.factor is not None:
+            if 0 <= window.factor <= 1 + FLOOR_16_BIT:
+                return Result()
+            return Result(examined={"edits": f"it is multiplied by {window.factor:.3g} after the backward pass"})
+        gradients = (each.grad for each in window.parameters.values() if each.grad is not None)
+        if not any(fingerprint(each).any() for each in gradients):  # zeros have no factor
+            return Result()
+        return Result(examined={"edits": "it is changed after the backward pass, by more than a common factor"})
 
 
 class SteppedTwiceCheck:

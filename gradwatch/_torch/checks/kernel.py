@@ -71,7 +71,7 @@ class KernelCheck:
                 try:
                     judged = self._judge_in_time(call, sandbox, deadline if is_limited else math.inf)
                 except NotCheckable as error:
-                    self._lines.note(call.node, str(error))
+                    self._lines.note_refusal(call.node, str(error))
                     result.add(self._lines.stand_in(recording, [call.node], bearings))
                     continue
                 self._lines.note(call.node, judged.verdicts)

@@ -39,6 +39,8 @@ class OperatorCheck:
         if gaps is not None:
             result.verdicts += self._figures(recording, request, gaps)
             calls = _before_disagreements(recording, gaps)
+        elif self._path.dtype:
+            result.examined["additions"] = "the step was not recorded whole"
         reached = set(recording.reached(request.names))
         bearings: list[Bearing] = []
         wrong: dict[Hashable, tuple[Cause, list[Bearing]]] = {}
@@ -49,7 +51,7 @@ class OperatorCheck:
             try:
                 verdicts, cause = self._judge(recording, call, is_sample=gaps is None)
             except NotCheckable as error:
-                self._lines.note(node, str(error))
+                self._lines.note_refusal(node, str(error))
                 continue
             self._lines.note(node, verdicts)
             bearings += by_input(node, verdicts)

@@ -140,7 +140,7 @@ class UpdateCheck:
     def _verdicts(
         self, optimizer: Optimizer, twin: OptimizerCopy, trial: OptimizerTrial, samples: Samples, is_all: bool
     ) -> Result:
-        result = Result()
+        result = Result(examined=_own_formula(optimizer))
         findings: dict[str | None, list[Fault]] = {}  # by the key of the wrong state; None is the weight
         for name in samples:
             verdicts = trial.verdicts(name)
@@ -203,6 +203,14 @@ class UpdateCheck:
             return Result()  # it keeps more state for 16 bits, such as a compensation or a master copy
         self._checked_at.update(dict.fromkeys(twice, self._turn))
         return Result(notices=[wiring.lost_update(twice, str(sample.weight.dtype).removeprefix("torch."))])
+
+
+def _own_formula(optimizer: Optimizer) -> dict[str, str]:
+    """The copy runs the optimizer's own code, so it shares any mistake in that."""
+    kind = type(optimizer)
+    if kind.__module__.startswith("torch."):
+        return {}
+    return {"optimizer_formula": f"{kind.__name__} is not torch's, and was compared only with itself"}
 
 
 def _precision_loss(optimizer: Optimizer, sample: Sample, verdict: Compared) -> list[Notice]:
