@@ -85,10 +85,7 @@ def conclude(
             for fault in faults
         ]
         if cause.deliberate and not options.strict:
-            silencer = cause.operation or faults[0].parameter
-            advice = f'If that is intended, pass ignore={silencer!r}. To make it an alert, pass paths="all".'
-            names, key = [fault.parameter for fault in faults], f"deliberate {silencer} {cause.location}"
-            notices.append(Notice(f"{messages[0]}\n  {advice}", "altered_gradient", names, key=key))
+            notices.append(_altered_gradient(cause, faults, messages[0]))
             continue
         for fault, message in zip(faults, messages, strict=True):
             alerted.add((fault.parameter, fault.path == "update"))
@@ -101,6 +98,13 @@ def conclude(
     skipped = [Skipped(each.reason, each.path, each.parameters) for each in unchecked]
     verdicts = _worst_of_each(compared)
     return Outcome(step, coverage, verdicts, alerts, list(said.values()), skipped, result.scalars, result.examined)
+
+
+def _altered_gradient(cause: Cause, faults: Sequence[Fault], message: str) -> Notice:
+    silencer = cause.operation or faults[0].parameter
+    advice = f'If that is intended, pass ignore={silencer!r}. To make it an alert, pass paths="all".'
+    names = [fault.parameter for fault in faults]
+    return Notice(f"{message}\n  {advice}", "altered_gradient", names, key=f"deliberate {silencer} {cause.location}")
 
 
 def _is_ignored(notice: Notice, options: Options) -> bool:

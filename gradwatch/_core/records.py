@@ -83,7 +83,10 @@ class Notice(str):
         key: str = "",
     ) -> "Notice":
         notice = super().__new__(cls, text)
-        notice.code, notice.parameters, notice.step, notice.key = code, tuple(parameters), step, key or str(text)
+        notice.code = code
+        notice.parameters = tuple(parameters)
+        notice.step = step
+        notice.key = key or str(text)
         return notice
 
     def at(self, step: int) -> "Notice":
@@ -153,7 +156,9 @@ class Report:
         """For a notebook: what was found, and then the table, with the rows that are not "ok" first."""
         rows = sorted(self._rows(), key=lambda row: (row[-1] not in KINDS, row[-1] == "ok"))
         suspicions = sum(notice.is_suspicion for notice in self.notices if isinstance(notice, Notice))
-        counts = [f"alerts: {len(self.alerts)}", *[f"suspicions: {suspicions}"] * bool(suspicions)]
+        counts = [f"alerts: {len(self.alerts)}"]
+        if suspicions:
+            counts.append(f"suspicions: {suspicions}")
         parts = [f"<p><b>{', '.join(counts)}, coverage: {self._coverage_text}</b></p>"]
         parts += [f'<pre style="white-space: pre-wrap">{_html(remark)}</pre>' for remark in self._remarks()]
         if rows:
@@ -185,7 +190,8 @@ class GradientError(RuntimeError):
 
     def __init__(self, alerts: Sequence[Alert], suspicions: Sequence[Notice] = ()) -> None:
         super().__init__(alerts)
-        self.alerts, self.suspicions = list(alerts), list(suspicions)
+        self.alerts = list(alerts)
+        self.suspicions = list(suspicions)
 
     def __str__(self) -> str:
         return "\n".join([*(alert.message for alert in first_of_each_cause(self.alerts)), *self.suspicions])
@@ -205,7 +211,9 @@ def _html(text: str) -> str:
 
 
 def _html_row(row: Sequence[str], cell: str) -> str:
-    style = "text-align: left" + "; color: #d62728; font-weight: bold" * (row[-1] in KINDS)
+    style = "text-align: left"
+    if row[-1] in KINDS:
+        style += "; color: #d62728; font-weight: bold"
     return "<tr>" + "".join(f'<{cell} style="{style}">{_html(text)}</{cell}>' for text in row) + "</tr>"
 
 

@@ -160,8 +160,9 @@ class Summary:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def some_of(names: list[str], count: int) -> str:
-    return ", ".join(names) + f" and {count - len(names)} more" * (count > len(names))
+    more = f" and {count - len(names)} more" if count > len(names) else ""
+    return ", ".join(names) + more

@@ -26,7 +26,9 @@ class Alignment:
         rows, columns = np.nonzero(is_active)
         places = columns + self.offsets[0]
         inside = (places >= 2) & (places < self.tokens.shape[1] - 2)
-        rows, columns, places = rows[inside], columns[inside], places[inside]
+        rows = rows[inside]
+        columns = columns[inside]
+        places = places[inside]
         own, following, after = (self.tokens[rows, places + ahead] for ahead in range(3))
         usable = (own == self.targets[rows, columns]) & (own != following) & (following != after)
         return list(zip(rows[usable].tolist(), columns[usable].tolist(), strict=True))

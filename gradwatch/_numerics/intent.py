@@ -13,7 +13,8 @@ class Line:
     """The outputs along  x + t * v,  for one input x and a direction v of its own size."""
 
     def __init__(self, function: Function, name: str) -> None:
-        self._function, self._name = function, name
+        self._function = function
+        self._name = name
         self._start = function.point[name]
         self._direction = within_domain(self._start, function.uniform(name, 2**30) * typical_size(self._start))
 
@@ -31,7 +32,8 @@ class Line:
             return len(y0) > 8 or bool((y0 == self._along_gradient()).all())
         following = 0
         for start in range(0, len(y0) - len(x0) + 1, len(x0)):
-            before, after = y0[start : start + len(x0)], y1[start : start + len(x0)]
+            before = y0[start : start + len(x0)]
+            after = y1[start : start + len(x0)]
             is_input = (abs(before - x0) <= 4 * unit * abs(x0)) | (abs(after - x1) <= 4 * unit * abs(x1))
             following += int(((before != after) & is_input).sum())
         return following >= ON_ONE_PIECE * moved
@@ -45,7 +47,8 @@ class Line:
     def jumps(self) -> bool:
         """Halves the interval, keeping the half with the larger change. Only a jump keeps its size."""
         unit = self._function.unit
-        low, high = 0.0, 1.0
+        low = 0.0
+        high = 1.0
         x0, y0 = self._at(low)
         x1, y1 = self._at(high)
         slope = _largest(y1 - y0) / max(_largest(x1 - x0), 1e-300)
@@ -56,9 +59,13 @@ class Line:
             middle = (low + high) / 2
             x, y = self._at(middle)
             if _largest(y - y0) >= _largest(y1 - y):
-                high, x1, y1 = middle, x, y
+                high = middle
+                x1 = x
+                y1 = y
             else:
-                low, x0, y0 = middle, x, y
+                low = middle
+                x0 = x
+                y0 = y
         margin = JUMP if unit > FLOAT32_UNIT else 100 * JUMP
         return _largest(y1 - y0) > margin * (rounding + slope * _largest(x1 - x0))
 

@@ -84,7 +84,8 @@ def typical_size(values: Vector) -> float:
 def within_domain(values: Vector, move: Vector) -> Vector:
     """A device's kernel may end the process on a value outside its domain. So an input with one sign keeps it, and
     probabilities stay below one. Each number goes at most three quarters of the way to such a bound."""
-    lowest, highest = float(values.min()), float(values.max())
+    lowest = float(values.min())
+    highest = float(values.max())
     if lowest >= 0:
         move = move.clip(min=-0.75 * values)
         return move.clip(max=0.75 * (1 - values)) if highest <= 1 else move
@@ -139,7 +140,8 @@ class _Search:
 
     def unless_saturated(self, verdict: Compared) -> Compared:
         """A loss on a memorised batch is too flat for its own rounding, so it is judged at smaller inputs."""
-        name, gap = verdict.parameter, verdict.gap
+        name = verdict.parameter
+        gap = verdict.gap
         if not (verdict.kind or verdict.blind) or verdict.kind == "nonfinite":
             return verdict
         steepness = norm(self._gradients.get(name))

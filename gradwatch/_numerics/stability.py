@@ -58,7 +58,9 @@ def judge(name: str, path: str, residual: Residual, unit: float) -> Compared:
     verdict = decide(name, path, residual.gap, unit, residual.noise.norm)
     if verdict.gap.error <= floor(unit):  # however large the noise, so small an error has been ruled out
         verdict = replace(verdict, allowance=floor(unit))
-    exact, error, noise = residual.exact, residual.error, residual.noise
+    exact = residual.exact
+    error = residual.error
+    noise = residual.noise
     rows = _wrong_lines(exact.rows, error.rows, noise.rows, unit)
     columns = _wrong_lines(exact.columns, error.columns, noise.columns, unit)
     if not (verdict.kind or rows.any() or columns.any()):
@@ -80,10 +82,12 @@ def _place(wrong: NDArray[np.bool_], error: Sums, noise: Sums, noun: str) -> str
         return ""
     # A line with small values may be just as wrong and stay under its allowance.
     lines = np.flatnonzero(wrong | (error > np.maximum(100 * np.median(error), MARGIN**2 * noise)))
-    count, total = len(lines), len(wrong)
+    count = len(lines)
+    total = len(wrong)
     if 2 * count > total or error[lines].sum() < 0.9 * (error - noise).clip(min=0).sum():
         return ""
-    first, last = int(lines[0]), int(lines[-1])
+    first = int(lines[0])
+    last = int(lines[-1])
     if count == 1:
         return f"{noun} {first} of {total}"
     if last - first + 1 == count:

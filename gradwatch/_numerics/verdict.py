@@ -63,7 +63,8 @@ class Fault(_Measured):
         return math.inf if self.kind == "nonfinite" else max(ratio(self.gap.error, self.allowance), 1.01)
 
     def with_sample(self, observed: Vector | None, reference: Vector | None) -> "Fault":
-        ours, theirs = _sample(observed), _sample(reference)
+        ours = _sample(observed)
+        theirs = _sample(reference)
         return replace(self, sample=(ours or [0.0] * len(theirs), theirs or [0.0] * len(ours)))
 
 
@@ -102,7 +103,9 @@ def decide(
 
 def excused(verdict: Compared, allowance: float, precision_loss: bool = False, detail: str = "") -> Passed:
     """For a disagreement that a further experiment has explained, to within `allowance`."""
-    name, path, gap = verdict.parameter, verdict.path, verdict.gap
+    name = verdict.parameter
+    path = verdict.path
+    gap = verdict.gap
     return Passed(name, path, gap, verdict.noise, allowance, verdict.unit, detail, precision_loss)
 
 

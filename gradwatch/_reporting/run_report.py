@@ -45,7 +45,8 @@ class RunReport:
     @property
     def thinning(self) -> list[str]:
         """Or a fault that went on would seem to have ended at its last alert on record."""
-        kept, count = len(self.alerts), self.totals.alert_count
+        kept = len(self.alerts)
+        count = self.totals.alert_count
         text = f"{kept:,} of the {count:,} alerts are on record, so a cause may have gone on after its last step here."
         return [text] if 0 < kept < count else []
 
@@ -97,6 +98,6 @@ def find_runs(folder: Folder) -> list[Folder]:
 
 
 def _heading(cause: AlertGroup) -> str:
-    steps = f"step{'s' * (cause.last_step > cause.first_step)} {cause.steps}"
+    steps = f"steps {cause.steps}" if cause.last_step > cause.first_step else f"step {cause.steps}"
     ranks = f", on rank {list_names([str(rank) for rank in cause.ranks], 8)}" if cause.ranks != [0] else ""
     return f"{wording.title(cause)}, {steps}{ranks}, {counted(cause.alerts, 'alert')} on record"

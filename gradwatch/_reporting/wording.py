@@ -85,7 +85,8 @@ def title(cause: AlertGroup) -> str:
 
 
 def first_cause(causes: Sequence[AlertGroup]) -> str:
-    first, more = causes[0], f" (the first of {len(causes)} causes)" * (len(causes) > 1)
+    first = causes[0]
+    more = f" (the first of {len(causes)} causes)" if len(causes) > 1 else ""
     return ", ".join(filter(None, [title(first), _file_and_line(first)])) + more
 
 
@@ -136,5 +137,8 @@ def next_step(cause: AlertGroup) -> str:
 
 
 def occurrence(suspicion: Suspicion) -> str:
-    when = [] if suspicion["step"] is None else [f"{'first ' * (suspicion['count'] > 1)}at step {suspicion['step']}"]
-    return ", ".join([counted(suspicion["count"], "time")] * (suspicion["count"] > 1) + when)
+    when = "" if suspicion["step"] is None else f"at step {suspicion['step']}"
+    if suspicion["count"] <= 1:
+        return when
+    times = counted(suspicion["count"], "time")
+    return f"{times}, first {when}" if when else times

@@ -33,7 +33,8 @@ def converted(call: AtenCall) -> Outputs:
 
 def dropout(call: AtenCall) -> Outputs:
     """Given the mask that it drew."""
-    arguments, mask = call.arguments, call.outputs[1]
+    arguments = call.arguments
+    mask = call.outputs[1]
     kept = 1 - arguments["p"] if arguments.get("train") is not False else 1
     return [arguments["input"] * mask / (kept or 1)]
 
@@ -45,13 +46,15 @@ def embedding(call: AtenCall) -> Outputs:
 def nll_loss(call: AtenCall) -> Outputs:
     """Of the scores it reads one in each row, so only those are widened."""
     arguments = call.arguments
-    scores, target = arguments["self"], arguments["target"].long()
+    scores = arguments["self"]
+    target = arguments["target"].long()
     counts = target != arguments["ignore_index"]
     classes = torch.where(counts, target, 0)
     dim = min(scores.dim() - 1, 1)
     weights = counts.double() if arguments.get("weight") is None else arguments["weight"][classes] * counts
     losses = torch.where(counts, -weights * scores.gather(dim, classes.unsqueeze(dim)).squeeze(dim), 0)
-    return [(losses, losses.sum() / weights.sum(), losses.sum())[arguments["reduction"]]]
+    by_reduction = {0: losses, 1: losses.sum() / weights.sum(), 2: losses.sum()}  # none, mean and sum
+    return [by_reduction[arguments["reduction"]]]
 
 
 def vendor_batch_norm(call: AtenCall) -> Outputs:
@@ -72,10 +75,14 @@ def attention(call: AtenCall) -> Outputs:
 def attention_backward(call: AtenCall) -> Outputs:
     """The weights are computed anew: the saved logsumexp loses log(length) beside a finite mask."""
     arguments = call.arguments
-    query, key, value = arguments["query"], _per_query_head(call, "key"), _per_query_head(call, "value")
+    query = arguments["query"]
+    key = _per_query_head(call, "key")
+    value = _per_query_head(call, "value")
     incoming = next(iter(arguments.values()))
-    to_query, to_bias = [], []
-    to_key, to_value = torch.zeros_like(key), torch.zeros_like(value)
+    to_query = []
+    to_bias = []
+    to_key = torch.zeros_like(key)
+    to_value = torch.zeros_like(value)
     wants_bias = len(call.outputs) > 3 and call.outputs[3] is not None
     for rows, weights in _attention_weights(call):
         gradient = incoming[..., rows, :]
@@ -86,7 +93,8 @@ def attention_backward(call: AtenCall) -> Outputs:
         to_value += weights.mT @ gradient
         if wants_bias:
             to_bias.append(to_scores)
-    heads, scale = arguments["key"].shape[-3], _scale(call)
+    heads = arguments["key"].shape[-3]
+    scale = _scale(call)
     return [
         torch.cat(to_query, -2) * scale,
         to_key.unflatten(-3, (heads, -1)).sum(-3) * scale,
@@ -109,9 +117,11 @@ def _per_query_head(call: AtenCall, name: str) -> Tensor:
 def _attention_weights(call: AtenCall) -> Iterator[tuple[slice, Tensor]]:
     """softmax(scale * Q K^T + mask) for some queries at a time, with zeros for a query that sees no key."""
     arguments = call.arguments
-    query, key = arguments["query"] * _scale(call), _per_query_head(call, "key")
+    query = arguments["query"] * _scale(call)
+    key = _per_query_head(call, "key")
     mask = arguments.get("attn_mask", arguments.get("attn_bias"))
-    queries, keys = query.shape[-2], key.shape[-2]
+    queries = query.shape[-2]
+    keys = key.shape[-2]
     # FlashAttention aligns a causal mask with the last key, and the other kernels with the first.
     shift = keys - queries if "flash" in call.name and "cpu" not in call.name else 0
     count = max(SCORES_AT_ONCE // key.shape[:-1].numel(), 64)

@@ -18,7 +18,8 @@ def product_pairs(call: AtenCall, limit: int) -> Iterator[tuple[Tensor, Tensor]]
     *bias, left, right = call.inputs
     output = call.outputs[0]
     assert output is not None
-    of_rows, of_columns = _probe(output.shape[-1], output.device), _probe(output.shape[-2], output.device)
+    of_rows = _probe(output.shape[-1], output.device)
+    of_columns = _probe(output.shape[-2], output.device)
     if left.numel() < right.numel():  # the larger factor is read only once
         inner = _both_ways(left, None, of_columns, limit)[1]
         through, columns = _both_ways(right, of_rows, inner, limit)
@@ -27,7 +28,8 @@ def product_pairs(call: AtenCall, limit: int) -> Iterator[tuple[Tensor, Tensor]]
         inner = _both_ways(right, of_rows, None, limit)[0]
         rows, through = _both_ways(left, inner, of_columns, limit)
         columns = _both_ways(right, None, through, limit)[1]
-    alpha, beta = call.arguments.get("alpha", 1), call.arguments.get("beta", 1)
+    alpha = call.arguments.get("alpha", 1)
+    beta = call.arguments.get("beta", 1)
     exact = [alpha * rows, alpha * columns]
     if bias and beta:
         added = _both_ways(bias[0].expand_as(output), of_rows, of_columns, limit)
@@ -40,7 +42,8 @@ def _both_ways(matrix: Tensor, right: Tensor | None, left: Tensor | None, limit:
     if matrix.stride(-2) < matrix.stride(-1):
         return _both_ways(matrix.mT, left, right, limit)[::-1]
     count = max(limit * matrix.shape[-2] // matrix.numel(), 1)
-    rows, columns = [], matrix.new_zeros(0)
+    rows = []
+    columns = matrix.new_zeros(0)
     for start in range(0, matrix.shape[-2], count):
         part = matrix[..., start : start + count, :].double()
         if right is not None:
@@ -48,13 +51,16 @@ def _both_ways(matrix: Tensor, right: Tensor | None, left: Tensor | None, limit:
         if left is not None:
             term = left[..., start : start + count, :].mT @ part
             columns = columns.add_(term) if start else term
-    return torch.cat(rows, -2) if rows else columns, columns if left is None else columns.mT
+    by_rows = torch.cat(rows, -2) if rows else columns
+    return by_rows, columns if left is None else columns.mT
 
 
 def projected_convolution(call: AtenCall, limit: int) -> AtenCall:
     """The same for a convolution: a call with its channels combined into a few, in float64 where they were."""
-    arguments, outputs = dict(call.arguments), list(call.outputs)
-    groups, is_backward = arguments["groups"], call.name == "convolution_backward"
+    arguments = dict(call.arguments)
+    outputs = list(call.outputs)
+    groups = arguments["groups"]
+    is_backward = call.name == "convolution_backward"
     # A weight's first dimension runs over all groups, and its second within one.
     dim = int(is_backward != arguments["transposed"])
     channels = arguments["weight"].shape[dim] // (1 if dim else groups)

@@ -25,7 +25,8 @@ from gradwatch._torch.aten.tiles import tiles
 from gradwatch._torch.localize.bundle import Writer
 from gradwatch._torch.tensors import copy_of, is_inexact, size_of
 
-PATH, CPU_PATH = "float64", "cpu"
+PATH = "float64"
+CPU_PATH = "cpu"
 UNDERFLOWS = "a result that underflows float16, which a loss scale would prevent"
 BATCH = 64  # calls whose scores travel together
 MOST_HELD = 2**28  # bytes, and at most an eighth of the free memory
@@ -70,7 +71,8 @@ class _Batch:
 
 class Judge:
     def __init__(self, wants_float64: bool, wants_cpu: bool) -> None:
-        self._wants_float64, self._wants_cpu = wants_float64, wants_cpu
+        self._wants_float64 = wants_float64
+        self._wants_cpu = wants_cpu
         self._seen_on_cpu: set[Hashable] = set()
         """The kernels and lines that the cpu path has had."""
         self.left_off_cpu: set[str] = set()
@@ -97,7 +99,8 @@ class Judge:
         return []
 
     def _take(self, held: _Held) -> None:
-        call, device = held.call, devices.for_float64(held.home)
+        call = held.call
+        device = devices.for_float64(held.home)
         if device == held.home:
             held.scored = residuals.scores(call, held.unit, device)
         elif not self._wants_float64:  # this device's reference is the CPU's anyway
@@ -110,7 +113,8 @@ class Judge:
 
     def _take_for_cpu(self, held: _Held) -> list[Judged]:
         """A kernel that is wrong in every precision agrees with float64 on its own device, but not on the CPU."""
-        call, key = held.call, (held.call.kernel, held.unit, held.line)
+        call = held.call
+        key = (held.call.kernel, held.unit, held.line)
         rule = rule_for(call.kernel)
         if key in self._seen_on_cpu or held.scored is None or not rule.has_twin:
             return []
@@ -151,11 +155,13 @@ class Judge:
             rows = [each.scored[1] for each in self._open if each.scored]
             together = torch.cat(rows) if rows else torch.zeros(0, device=self._open[0].home)
             self._batches.append(_Batch(self._open, devices.Transfer(together), self._open_bytes))
-            self._open, self._open_bytes = [], 0
+            self._open = []
+            self._open_bytes = 0
 
     def _receive(self) -> None:
         batch = self._batches.popleft()
-        rows, start = devices.Waits.for_transfer(batch.scores), 0
+        rows = devices.Waits.for_transfer(batch.scores)
+        start = 0
         for held in batch.calls:
             count = len(held.scored[0]) if held.scored else 0
             try:
@@ -177,11 +183,13 @@ class Judge:
         """For when training needs the memory."""
         for held in (*self._open, *(each for batch in self._batches for each in batch.calls)):
             held.judged.refusal = _NO_MEMORY
-        self._open, self._open_bytes = [], 0
+        self._open = []
+        self._open_bytes = 0
         self._batches.clear()
 
     def _settle(self, held: _Held, rows: Tensor | None) -> None:
-        call, judged = held.call, held.judged
+        call = held.call
+        judged = held.judged
         device = devices.CPU if held.scored is None else held.home
         indices, rows = residuals.scores(call, held.unit, device) if held.scored is None else (held.scored[0], rows)
         assert rows is not None
@@ -191,20 +199,23 @@ class Judge:
         is_suspect = False
         for index, own in by_output.items():
             distances, sizes, products, totals, worst_lines = zip(*own, strict=True)
-            distance, size = sum(distances), sum(sizes)
+            distance = sum(distances)
+            size = sum(sizes)
             norm = math.sqrt(max(size + 2 * sum(products) + distance, 0))
             gap = Gap(norm, math.sqrt(size), math.sqrt(distance))
             judged.verdicts[index] = verdict = decide(str(index), held.path, gap, held.unit)
             judged.is_finite &= not math.isnan(sum(totals)) and sum(totals) != math.inf
             is_suspect |= bool(verdict.kind) or max(worst_lines) > 1
         if is_suspect:
-            screened, judged.verdicts = judged.verdicts, {}
+            screened = judged.verdicts
+            judged.verdicts = {}
             for index, verdict in confirm(call, held.path, held.unit, held.home, device).items():
                 judged.verdicts[index] = _with_underflow(verdict, screened[index])
             self._keep_bundle(held, device)
 
     def _keep_bundle(self, held: _Held, device: torch.device) -> None:
-        name, line = held.call.name, held.line
+        name = held.call.name
+        line = held.line
         if (name, line) not in self._bundled and any(each.kind for each in held.judged.verdicts.values()):
             self._bundled.add((name, line))
             held.judged.write_bundle = attempt(lambda: bundle.of_kernel(held.call, held.home, device))

@@ -58,7 +58,8 @@ def scores(call: AtenCall, unit: float, device: torch.device) -> tuple[list[int]
     A row holds the sums of the squared error and of the squared exact values, their inner product, the sum of the
     observed values, and the worst line's squared error over what passes at once.
     """
-    rule, limit = rule_for(call.kernel), tile_size(device)
+    rule = rule_for(call.kernel)
+    limit = tile_size(device)
     if rule.family and call.inputs[0].device != device:
         call = call.mapped(lambda each: each.to(device))
     is_plain = call.is_dense and not call.inputs[-1].is_complex() and all(each.numel() for each in call.tensors)
@@ -67,7 +68,8 @@ def scores(call: AtenCall, unit: float, device: torch.device) -> tuple[list[int]
         return [0, 0], torch.stack([_score(*pair, unit, is_projected=True) for pair in sides])
     if rule.family == "conv" and is_plain:
         call = freivalds.projected_convolution(call, limit)
-    indices, rows = [], []
+    indices = []
+    rows = []
     for pair in _pairs(call, rule, limit, device):
         indices.append(pair.index)
         rows.append(_score(pair.observed, pair.exact[0], unit, is_projected=rule.family == "conv"))
@@ -80,17 +82,23 @@ def _multiplications(call: AtenCall) -> int:
 
 
 def _score(observed: Tensor, exact: Tensor, unit: float, is_projected: bool) -> Tensor:
-    observed, exact = _real(observed, exact.device), _real(exact, exact.device)
-    total, error = observed.sum(), observed - exact
-    error, exact = _matrix(error.nan_to_num_(0, 0, 0)), _matrix(exact.nan_to_num(0, 0, 0))
-    flat_error, flat_exact = error.reshape(-1), exact.reshape(-1)
-    distance, size = flat_error @ flat_error, flat_exact @ flat_exact
+    observed = _real(observed, exact.device)
+    exact = _real(exact, exact.device)
+    total = observed.sum()
+    error = observed - exact
+    error = _matrix(error.nan_to_num_(0, 0, 0))
+    exact = _matrix(exact.nan_to_num(0, 0, 0))
+    flat_error = error.reshape(-1)
+    flat_exact = exact.reshape(-1)
+    distance = flat_error @ flat_error
+    size = flat_exact @ flat_exact
     across = flat_error @ flat_exact
     allowed = floor(unit) ** 2
     if unit <= FLOAT32_UNIT:  # so small an error could not reach the floor even if one line held it all
         worst = distance * max(error.shape) / (allowed * size + UNDERFLOW**2)
     else:
-        errors, sizes = error.square_(), exact.square_()
+        errors = error.square_()
+        sizes = exact.square_()
         worst = distance / ((2 * unit) ** 2 * size + UNDERFLOW**2) if is_projected else distance.new_zeros(())
         for dim in (1,) if is_projected else (0, 1):
             lines = sizes.sum(dim).add_(size / error.shape[1 - dim] + UNDERFLOW**2)
@@ -100,7 +108,8 @@ def _score(observed: Tensor, exact: Tensor, unit: float, is_projected: bool) -> 
 
 def residuals(call: AtenCall, unit: float, device: torch.device, rolls: int) -> dict[int, Residual]:
     """By output. The exact values are rounded to the output's dtype, since no kernel can do better."""
-    rule, limit = rule_for(call.kernel), 16 * HOST_TILE if device.type == "cpu" else tile_size(device) // rolls
+    rule = rule_for(call.kernel)
+    limit = 16 * HOST_TILE if device.type == "cpu" else tile_size(device) // rolls
     first = next(filter(is_inexact, call.inputs)).to_dense().abs().float()
     arithmetic = ARITHMETIC_ERROR * float(torch.where(first < MASKED, first, 0).square().mean().sqrt().nan_to_num(0))
     sums: dict[int, _Sums] = {}

@@ -123,7 +123,8 @@ _ROWS = [
 def rule_for(kernel: Any) -> Rule:
     if getattr(kernel, "namespace", None) != "aten":
         return Rule(ignored=True)
-    name, tags = kernel.overloadpacket.__name__.removesuffix("_"), kernel.tags
+    name = kernel.overloadpacket.__name__.removesuffix("_")
+    tags = kernel.tags
     traits = {key: value for rows in _ROWS for key, value in rows.get(name, {}).items()}
     only_draws = torch.Tag.nondeterministic_seeded in tags and not (traits or "attention" in name)
     if kernel.is_view or torch.Tag.inplace_view in tags or only_draws:

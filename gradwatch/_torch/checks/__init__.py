@@ -28,7 +28,8 @@ from gradwatch._torch.checks.update import OptimizerStep, UpdateCheck
 from gradwatch._torch.recording import Recording
 from gradwatch._torch.replay.paths import FLOAT64, NATIVE
 
-ALWAYS, ON_REQUEST = Cadence.ALWAYS, Cadence.ON_REQUEST
+ALWAYS = Cadence.ALWAYS
+ON_REQUEST = Cadence.ON_REQUEST
 
 AFTER_BACKWARD: list[Row[Recording]] = [
     Row("nonfinite", NonfiniteCheck, ALWAYS, 0.1, is_path=False),

@@ -29,20 +29,23 @@ class WeightsCheck:
 
     def run(self, window: Window, request: Request) -> Result:
         passes = [each for each in window.passes if each]
-        shared = [key for key in (passes[0] if len(passes) > 1 else ()) if all(key in each for each in passes)]
+        if len(passes) < 2:
+            return Result()
+        shared = [key for key in passes[0] if all(key in each for each in passes)]
         if not shared:
             return Result()
         main = max(reversed(shared), key=lambda key: (passes[0][key].is_loss, abs(float(passes[0][key].weight))))
         means = [each[main] for each in passes]
-        weights, counts = [float(mean.weight) / window.scale for mean in means], [int(mean.items) for mean in means]
+        weights = [float(mean.weight) / window.scale for mean in means]
+        counts = [int(mean.items) for mean in means]
         if min(counts) < 1 or not all(math.isfinite(weight) and weight for weight in weights):
             return Result()  # a sum weighs its items alike, and is often divided afterwards
         each_item = [abs(weight) / count for weight, count in zip(weights, counts, strict=True)]
-        place, length = shorten(means[0].site.location or "the loss"), len(means)
+        place = shorten(means[0].site.location or "the loss")
+        length = len(means)
         is_divided_later = window.factor is not None and abs(window.factor * length - 1) < 0.01
-        if all(abs(abs(weight) - 1) < 0.01 for weight in weights) and not (
-            is_divided_later or window.may_be_averaged_later
-        ):
+        are_summed = all(abs(abs(weight) - 1) < 0.01 for weight in weights)
+        if are_summed and not (is_divided_later or window.may_be_averaged_later):
             text = (
                 f"{length} micro-batches' mean losses ({place}) are summed, not averaged, so the gradient is {length} "
                 "times that of one large batch. Divide each loss by the number of micro-batches."
@@ -80,11 +83,8 @@ def _against_sum(window: Window, request: Request) -> Result:
         return Result()
     verdicts = []
     for name, total in window.summed.items():
-        if (
-            name in request.names
-            and name not in window.carried
-            and (gradient := window.parameters[name].grad) is not None
-        ):
+        gradient = window.parameters[name].grad
+        if name in request.names and name not in window.carried and gradient is not None:
             gap = Gap.between(flatten(gradient), flatten(total) * (window.factor / window.unscaled_by))
             verdicts.append(decide(name, PATH, gap, torch.finfo(gradient.dtype).eps / 2))
     cause = Cause(PATH, details=("the total is not the sum of its micro-batches' gradients",))
@@ -104,7 +104,8 @@ def _parts_and_whole(window: Window, parts: Sequence[MicroBatch]) -> tuple[Sum, 
     batch = private.tree_unflatten([_join(column) for column in columns], flattened[0][1])
     joined = replace(parts[0], batch=batch, weight=torch.stack(weights).sum())
     apart, whole = (Sum([Rerun(window.model, part, window.unit) for part in each], True) for each in (parts, [joined]))
-    losses, loss = apart.losses(), whole.losses()[0]
+    losses = apart.losses()
+    loss = whole.losses()[0]
     if any(rerun.sandbox.drew for rerun in apart.reruns):
         raise NotCheckable("random draws make one large batch differ from its parts.")
     if abs(loss - sum(losses)) < abs(loss - sum(losses) / len(losses)):  # the loss is a sum over samples, not a mean

@@ -8,7 +8,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -137,7 +137,10 @@ class AppliedCheck:
 
     def _comparable(self, job: Job, records: dict[Weight, _Records], result: Result) -> dict[Weight, _Records]:
         """The directions follow the weights' values, so the model and the optimizer must have the same."""
-        comparable, stale, mixed, changed = {}, [], [], []
+        comparable = {}
+        stale = []
+        mixed = []
+        changed = []
         for weight, each in records.items():
             now = [m.weight for m in each.local.values()], [m.weight for m in each.applied.values()]
             before = self._weights.get(weight)
@@ -189,7 +192,8 @@ def _records(job: Job, known: float | None, blamed: Collection[str]) -> dict[Wei
         for name, local in gradients.local.items():
             each = records[job.weight(rank, name)]
             each.is_whole &= local is not None
-            each.local |= {rank: local} if local else {}
+            if local:
+                each.local[rank] = local
         is_scaled_alike = known is None or abs((gradients.factor or 0.0) / known - 1) < 0.005
         for name, (applied, origin) in gradients.applied.items():
             each = records[job.weight(rank, name)]
@@ -251,15 +255,17 @@ def _pairs(
 ) -> list[_Pair]:
     # A sum in 16 bits rounds once for each micro-batch, and for each rank of a ring.
     allowance = max(floor(job.unit), MARGIN * job.unit * math.sqrt(job.passes + len(job.ranks)) / 2)
-    sums = []
+    pairs = []
     for weight, each in records.items():
         local, size = total(counted((job.placed(rank, one.term) for rank, one in each.local.items()), counting))
         applied, _ = total(counted((one.term for one in each.applied.values()), Counting.ONCE))
         multiplier = multipliers[weight.name]
         if size and np.isfinite(local + applied).all():
-            sums.append((weight.name, each.origin, applied / known, local / multiplier, size / multiplier))
-    least = NEGLIGIBLE * statistics.median([size for *_, size in sums] or [0.0])
-    return [_Pair(*figures, max(size, least), allowance) for *figures, size in sums]  # type: ignore[call-arg,arg-type]
+            pairs.append(
+                _Pair(weight.name, each.origin, applied / known, local / multiplier, size / multiplier, allowance)
+            )
+    least = NEGLIGIBLE * statistics.median([pair.size for pair in pairs] or [0.0])
+    return [replace(pair, size=max(pair.size, least)) for pair in pairs]
 
 
 def _verdicts(job: Job, fit: _Fit) -> Result:
@@ -289,8 +295,9 @@ def _cause(job: Job, fit: _Fit, pair: _Pair, factor: float) -> Cause | None:
     """None for an edit by the script that may be clipping or noise."""
     # Where all weights are equal, so are the directions, and any error looks like a factor.
     is_scaled = pair.is_scaled and pair.origin not in fit.distorted
-    for call in fit.calls if is_scaled else ():
-        if pair.name in call.behind and not any(each.fits(factor) for each in fit.telling if each.name in call.behind):
+    for call in fit.calls:
+        behind = (each for each in fit.telling if each.name in call.behind)
+        if is_scaled and pair.name in call.behind and not any(each.fits(factor) for each in behind):
             return call.cause
     counts = {*job.divisors, job.passes}
     is_miscounted = is_scaled and any(pair.fits(factor * each) or pair.fits(factor / each) for each in counts if each)

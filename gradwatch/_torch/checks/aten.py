@@ -11,12 +11,13 @@ from gradwatch._torch.aten.confirm import NARROW_SUM
 from gradwatch._torch.aten.judge import CPU_PATH, UNDERFLOWS, Judged
 from gradwatch._torch.localize.causes import cause_at, cures, is_closer
 from gradwatch._torch.localize.reach import Bearing, blame, in_model_order, passed_on, unchecked_behind
-from gradwatch._torch.recording import Kind, Node, Recording
+from gradwatch._torch.recording import Gradients, Kind, Node, Recording
 
 
 class AtenCheck:
     def run(self, recording: Recording, request: Request) -> Result:
-        result, bearings = Result(), list[Bearing]()
+        result = Result()
+        bearings: list[Bearing] = []
         wrong: dict[Hashable, list[tuple[Judged, Bearing]]] = {}
         unchecked: dict[tuple[Hashable, str], list[Node]] = {}
         for node in recording.reached(request.names):
@@ -35,9 +36,9 @@ class AtenCheck:
         for calls in wrong.values():
             judged = calls[0][0]
             # A wrong output spoils the inputs of later operators, so the replay cannot measure its effect.
-            right: dict[Node, dict[int, object]] | None = {} if judged.is_backward else None
+            right: dict[Node, Gradients] | None = {} if judged.is_backward else None
             cause = _cause(recording, calls)
-            result.add(blame(recording, request.names, [each for _, each in calls], cause, right))  # type: ignore[arg-type]
+            result.add(blame(recording, request.names, [each for _, each in calls], cause, right))
         result.add(_lost_to_underflow(recording, request, bearings))
         result.add(passed_on(recording, request.names, bearings))
         return result
@@ -48,13 +49,11 @@ def _lost_to_underflow(recording: Recording, request: Request, bearings: list[Be
     emptied = [each for each in bearings if each.verdict.detail == UNDERFLOWS and not each.verdict.gap.norm]
     for node, verdict, _ in sorted(emptied, key=lambda each: -each.node.order):
         totals = {name: recording.live[recording.parameters[name]].total for name in recording.behind([node])}
-        if names := [
-            name for name, total in totals.items() if name in request.names and total is not None and total == 0
-        ]:
+        zeros = [name for name, total in totals.items() if total is not None and total == 0]
+        if names := [name for name in zeros if name in request.names]:
             faults = [Fault(name, verdict.path, verdict.gap, kind="zero", persistent=True) for name in names]
-            return Result(
-                list(faults), [Finding(in_model_order(recording, faults), cause_at(node, [f"it has {UNDERFLOWS}"]))]
-            )
+            cause = cause_at(node, [f"it has {UNDERFLOWS}"])
+            return Result(list(faults), [Finding(in_model_order(recording, faults), cause)])
     return Result()
 
 

@@ -50,7 +50,8 @@ def by_call(job: Job, crossed: Sequence[Mapping[Hashable, Crossed]]) -> tuple[li
     for rank in sorted(range(len(crossed)), key=job.stages.__getitem__):
         for key, side in crossed[rank].items():
             calls[job.stages[rank], key][rank] = side
-    whole, partial = list[Sides](), []
+    whole: list[Sides] = []
+    partial = []
     for sides in calls.values():
         rank, side = next(iter(sides.items()))
         if len(sides) == job.stages.count(job.stages[rank]):

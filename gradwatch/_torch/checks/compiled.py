@@ -14,12 +14,13 @@ from gradwatch._numerics.gap import Gap
 from gradwatch._numerics.tolerances import FLOAT32_UNIT, jitter
 from gradwatch._numerics.verdict import Compared, Fault, Passed, decide, excused
 from gradwatch._torch.localize.causes import cause_at
+from gradwatch._torch.localize.nonfinite import has_finite_gradients
 from gradwatch._torch.localize.reach import Bearing, blame, by_input, passed_on, unchecked_behind
 from gradwatch._torch.localize.regions import narrowed
 from gradwatch._torch.recording import Call, Edge, Gradients, Kind, Recording, Region
 from gradwatch._torch.replay.paths import FLOAT64
 from gradwatch._torch.replay.step import StepReplay
-from gradwatch._torch.tensors import flatten, gaps_between, is_finite
+from gradwatch._torch.tensors import flatten, gaps_between
 
 PATH = "eager"
 ROLLS = 4
@@ -34,14 +35,12 @@ class CompiledCheck:
         """Narrowing compiles, so it is done once for each region."""
 
     def run(self, recording: Recording, request: Request) -> Result:
-        result, bearings = Result(), list[Bearing]()
+        result = Result()
+        bearings: list[Bearing] = []
         for call in recording.calls_of(Kind.REGION):
-            region, eager = call.node.region, recording.live[call.node].eager
-            if (
-                region is None
-                or eager is None
-                or not is_finite([*call.incoming.values(), *(call.outgoing or {}).values()])
-            ):
+            region = call.node.region
+            eager = recording.live[call.node].eager
+            if region is None or eager is None or not has_finite_gradients(call):
                 continue
             if isinstance(eager, NotCheckable):
                 result.add(_refused(recording, call, request, eager))
@@ -60,7 +59,8 @@ class CompiledCheck:
 
     def _cause(self, call: Call, region: Region, eager: Recording, verdicts: list[Compared]) -> Cause:
         right = [name for each in verdicts if not each.kind and (name := region.leaves[int(each.parameter)].name)]
-        details, key = [_GOES_AWAY, *filter(None, [region.mismatch])], call.node.key
+        details = [_GOES_AWAY, *filter(None, [region.mismatch])]
+        key = call.node.key
         cause = self._causes.get(key) or narrowed(call.node, region, eager, right, details)
         self._causes[key] = replace(cause, write_bundle=None)
         return cause
@@ -79,7 +79,8 @@ def _without_figures(recording: Recording, call: Call, request: Request, detail:
 
 
 def _compare(call: Call, region: Region, eager: Recording) -> list[Compared]:
-    unit, ours = call.node.unit, {index: each for index, each in (call.outgoing or {}).items() if index in call.wanted}
+    unit = call.node.unit
+    ours = {index: each for index, each in (call.outgoing or {}).items() if index in call.wanted}
     theirs = {index: gradient for index in call.wanted if (gradient := region.stand_ins[index].grad) is not None}
     gaps = {index: gap for index, gap in gaps_between(ours, theirs).items() if math.isfinite(gap.distance)}
     verdicts = {index: decide(str(index), PATH, gap, unit) for index, gap in gaps.items()}

@@ -25,9 +25,8 @@ def _is_required(node: Node) -> bool:
     if node.kernel is None:
         return node.operator.communicates and not node.operator.name.endswith(_BOOKKEEPING)
     home = getattr(node.kernel.custom, "__module__", "")
-    is_plumbing = is_engines_hook(node.kernel.custom) or home.startswith(
-        ("torch.distributed.tensor", "torch.nn.modules")
-    )
+    is_torchs = home.startswith(("torch.distributed.tensor", "torch.nn.modules"))
+    is_plumbing = is_torchs or is_engines_hook(node.kernel.custom)
     return crosses_ranks(node) and not is_plumbing and not node.kernel.takes_code
 
 
@@ -63,7 +62,8 @@ class CrossingsCheck:
         return crossed
 
     def _measure(self, recording: Recording, node: Node) -> None:
-        crossing, live = node.crossing, recording.live[node]
+        crossing = node.crossing
+        live = recording.live[node]
         node.crossing = None  # a graph that is kept gets other gradients in its next pass
         assert crossing is not None
         refusal = crossing.tangents.refusal or (None if live.wired and not live.hooked else _NOT_WIRED)

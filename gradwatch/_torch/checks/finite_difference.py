@@ -24,6 +24,8 @@ from gradwatch._torch.replay.formula import judge_formula
 from gradwatch._torch.replay.paths import CPU, Path
 from gradwatch._torch.tensors import is_finite, relative_distance
 
+_DERIVATIVES = "derivatives inside the loss"  # they count as one line
+
 
 class FiniteDifferenceCheck:
     """A formula does not change, so a line is tested when it is new, rarely after that, and always once it is wrong."""
@@ -35,17 +37,12 @@ class FiniteDifferenceCheck:
         """The lines that could not be tested sharply, as on a step that overflowed. Each check tries again."""
 
     def run(self, recording: Recording, request: Request) -> Result:
-        reached = [
-            node for node in recording.reached(request.names) if node.kind is Kind.OPERATOR and has_formula(node)
-        ]
-        is_due = request.thorough or request.options.wants(PATH)
-        again = self._faulty | self._limited
-        due = {node for node in reached if is_due or node not in self._lines or node.signature in again}
-        calls = [call for call in recording.samples if call.node in due]
-        calls += _for_unsampled_lines(recording, due, calls)
-        calls += recording.calls_of(Kind.DERIVATIVE) if is_due or None in self._faulty else []
+        operators_reached = (node for node in recording.reached(request.names) if node.kind is Kind.OPERATOR)
+        reached = list(filter(has_formula, operators_reached))
+        calls = self._due_calls(recording, request, reached)
         self._limited -= {call.node.signature for call in calls}
-        result, bearings = Result(), list[Bearing]()
+        result = Result()
+        bearings: list[Bearing] = []
         wrong: dict[Hashable, tuple[Cause, list[Bearing]]] = {}
         for call in sorted(calls, key=lambda call: -call.node.order):
             node = call.node
@@ -66,16 +63,22 @@ class FiniteDifferenceCheck:
         for line, (cause, faults) in wrong.items():
             result.add(blame(recording, request.names, faults, cause))
             if not cause.deliberate:
-                self._faulty.add(line if faults[0].node.kind is Kind.OPERATOR else None)
+                self._faulty.add(line if faults[0].node.kind is Kind.OPERATOR else _DERIVATIVES)
         judged = {bearing.node for bearing in bearings}
-        rest = [
-            node
-            for node in reached
-            if node not in judged and (node not in self._lines or node.signature in self._limited)
-        ]
-        result.add(self._lines.stand_in(recording, rest, bearings))
+        unsettled = (node for node in reached if node not in self._lines or node.signature in self._limited)
+        result.add(self._lines.stand_in(recording, [node for node in unsettled if node not in judged], bearings))
         result.add(passed_on(recording, request.names, bearings))
         return result
+
+    def _due_calls(self, recording: Recording, request: Request, reached: list[Node]) -> list[Call]:
+        are_all_due = request.thorough or request.options.wants(PATH)
+        again = self._faulty | self._limited
+        due = {node for node in reached if are_all_due or node not in self._lines or node.signature in again}
+        calls = [call for call in recording.samples if call.node in due]
+        calls += _for_unsampled_lines(recording, due, calls)
+        if are_all_due or _DERIVATIVES in self._faulty:
+            calls += recording.calls_of(Kind.DERIVATIVE)
+        return calls
 
 
 def _for_unsampled_lines(recording: Recording, due: set[Node], samples: Sequence[Call]) -> list[Call]:
@@ -90,32 +93,38 @@ def _for_unsampled_lines(recording: Recording, due: set[Node], samples: Sequence
 
 
 def _judge(call: Call) -> list[Compared]:
-    node, operator = call.node, call.node.operator
+    node = call.node
+    operator = call.node.operator
     if not is_finite(call.incoming.values()):
         return []  # the sentinel's business
     # In float64, nearest interpolation computes its indices in float64 going forward, and in float32 going back.
     is_nearest = operator.name == "interpolate" and str(node.arguments[1].get("mode", "nearest")).startswith("nearest")
-    verdicts = (
-        _judge_on(call, replace(CPU, dtype=torch.float32)) if is_nearest else attempt(lambda: _judge_on(call, CPU))
-    )
+    if is_nearest:
+        return _judge_on(call, replace(CPU, dtype=torch.float32))
+    verdicts = attempt(lambda: _judge_on(call, CPU))
     if verdicts is None:  # it has no float64
         return _judge_on(call, Path(torch.float32, cpu=True))
     return verdicts
 
 
 def _judge_on(call: Call, path: Path) -> list[Compared]:
-    node, operator = call.node, call.node.operator
-    inputs, constraint = prepared(node, call.inputs, path), operator.constraint
+    node = call.node
+    operator = call.node.operator
+    inputs = prepared(node, call.inputs, path)
+    constraint = operator.constraint
     with torch.no_grad():
         if constraint and relative_distance(constraint(inputs[0]), inputs[0]) > forward_floor(node.unit) / 10:
             constraint = None
     # Together these two are the identity, also where a number is zero.
-    is_round_trip = (
-        operator.name == "to_dense" and (source := node.sources[0]) and source[0].operator.name == "to_sparse"
-    )
+    source = node.sources[0] if operator.name == "to_dense" else None
+    is_round_trip = source is not None and source[0].operator.name == "to_sparse"
 
     def function(values: Sequence[Tensor]) -> list[Tensor]:
-        first = values[0].to_sparse() if is_round_trip else constraint(values[0]) if constraint else values[0]
+        first = values[0]
+        if is_round_trip:
+            first = first.to_sparse()
+        elif constraint:
+            first = constraint(first)
         return evaluate(call, [first, *values[1:]], path)
 
     if is_round_trip:
@@ -133,7 +142,7 @@ def _without_padding(call: Call) -> Gradients:
     padding = operators.argument((2, "padding_idx"), args, kwargs)
     if padding is None or (padding < 0 and args[0].is_floating_point()):  # `torch.embedding` takes -1 for none
         return call.incoming
-    indices, table = args[:2] if not args[0].is_floating_point() else args[1::-1]
+    indices, table = (args[1], args[0]) if args[0].is_floating_point() else args[:2]
     return {0: call.incoming[0] * (indices != padding % len(table)).unsqueeze(-1)}
 
 

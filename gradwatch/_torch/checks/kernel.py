@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Hashable
-from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
@@ -23,12 +22,12 @@ from gradwatch._torch.engines.table import is_engines_hook
 from gradwatch._torch.localize import bundle, regions
 from gradwatch._torch.localize.causes import NOT_THE_DERIVATIVE, cause_at, definition_lines, hook_cause, input_name
 from gradwatch._torch.localize.kernel import KernelVerdicts, judge_kernel, probe_kernel
+from gradwatch._torch.localize.nonfinite import has_finite_gradients
 from gradwatch._torch.localize.reach import Bearing, blame, by_input, in_model_order, passed_on
 from gradwatch._torch.localize.recomputation import is_checkpoint
 from gradwatch._torch.recording import Call, Kind, Node, Recording
 from gradwatch._torch.replay.kernel import KernelProgram, OutOfTime
 from gradwatch._torch.replay.sandbox import Sandbox
-from gradwatch._torch.tensors import is_finite
 
 LONGEST_SECONDS = 30.0  # for the kernels of one backward pass; a Function may hold a whole ODE solver
 _TOO_SLOW = (
@@ -45,43 +44,51 @@ class KernelCheck:
         self._too_slow: set[Hashable] = set()
 
     def run(self, recording: Recording, request: Request) -> Result:
-        result, nodes = Result(), list[Node]()
-        for node in recording.reached(request.names):
-            for graph in node.region.graphs if node.region else ():  # its eager run has its own checks
-                self._lines.note(graph, [])
-            if node.kernel and recording.live[node].overwrote:
+        result = Result()
+        reached = recording.reached(request.names)
+        for node in reached:
+            if node.region:
+                for graph in node.region.graphs:  # its eager run has its own checks
+                    self._lines.note(graph, [])
+            if node.kernel:
                 result.findings += _overwritten_gradient(recording, node, request)
-            # A checkpoint's recomputation, and a call that crosses ranks, have checks of their own.
-            if node.kernel and node.kind is Kind.KERNEL and not is_checkpoint(node.kernel, recording.live[node]):
-                nodes += [] if recording.measures_crossings and crosses_ranks(node) else [node]
-        calls = [recording.call_of[node] for node in nodes if node in recording.call_of]
+        nodes = [node for node in reached if _is_tested_here(recording, node)]
         bearings: list[Bearing] = []
-        wrong: dict[Hashable, list[tuple[Call, KernelVerdicts]]] = {}
-        sandbox = Sandbox(recording.model)
-        deadline = time.monotonic() + LONGEST_SECONDS
-        tested: set[Hashable] = set()
-        with sandbox.protecting() if calls else nullcontext():
-            for call in calls:
-                line = call.node.signature
-                if line in tested and time.monotonic() > deadline and not request.options.wants(PATH):
-                    result.add(self._lines.stand_in(recording, [call.node], bearings))
-                    continue
-                is_limited = request.is_budgeted and line not in tested
-                tested.add(line)
-                try:
-                    judged = self._judge_in_time(call, sandbox, deadline if is_limited else math.inf)
-                except NotCheckable as error:
-                    self._lines.note_refusal(call.node, str(error))
-                    result.add(self._lines.stand_in(recording, [call.node], bearings))
-                    continue
-                self._lines.note(call.node, judged.verdicts)
-                bearings += by_input(call.node, judged.verdicts)
-                if judged.faults:
-                    wrong.setdefault((call.node.signature, call.hooked, judged.deliberate), []).append((call, judged))
-            for group in wrong.values():
-                result.add(_finding(recording, group, request))
+        if calls := [recording.call_of[node] for node in nodes if node in recording.call_of]:
+            sandbox = Sandbox(recording.model)
+            with sandbox.protecting():
+                result.add(self._test(recording, request, calls, sandbox, bearings))
         result.add(self._lines.stand_in(recording, [node for node in nodes if node not in recording.call_of], bearings))
         result.add(passed_on(recording, request.names, bearings))
+        return result
+
+    def _test(
+        self, recording: Recording, request: Request, calls: list[Call], sandbox: Sandbox, bearings: list[Bearing]
+    ) -> Result:
+        """It adds the calls' verdicts to `bearings`, and returns the findings and the gaps."""
+        result = Result()
+        wrong: dict[Hashable, list[tuple[Call, KernelVerdicts]]] = {}
+        deadline = time.monotonic() + LONGEST_SECONDS
+        tested: set[Hashable] = set()
+        for call in calls:
+            line = call.node.signature
+            if line in tested and time.monotonic() > deadline and not request.options.wants(PATH):
+                result.add(self._lines.stand_in(recording, [call.node], bearings))
+                continue
+            is_limited = request.is_budgeted and line not in tested
+            tested.add(line)
+            try:
+                judged = self._judge_in_time(call, sandbox, deadline if is_limited else math.inf)
+            except NotCheckable as error:
+                self._lines.note_refusal(call.node, str(error))
+                result.add(self._lines.stand_in(recording, [call.node], bearings))
+                continue
+            self._lines.note(call.node, judged.verdicts)
+            bearings += by_input(call.node, judged.verdicts)
+            if judged.faults:
+                wrong.setdefault((line, call.hooked, judged.deliberate), []).append((call, judged))
+        for group in wrong.values():
+            result.add(_finding(recording, group, request))
         return result
 
     def _judge_in_time(self, call: Call, sandbox: Sandbox, deadline: float) -> KernelVerdicts:
@@ -96,11 +103,13 @@ class KernelCheck:
             raise NotCheckable(_TOO_SLOW) from None
 
     def _judge(self, program: KernelProgram) -> KernelVerdicts:
-        call, node, kernel = program.call, program.call.node, program.call.node.kernel
+        call = program.call
+        node = program.call.node
+        kernel = program.call.node.kernel
         assert kernel is not None
         if kernel.communicates and kernel.computes:
             raise NotCheckable(_COMMUNICATES)
-        if kernel.communicates or not is_finite([*call.incoming.values(), *(call.outgoing or {}).values()]):
+        if kernel.communicates or not has_finite_gradients(call):
             return KernelVerdicts([])  # each has a check of its own
         if is_engines_hook(kernel.custom) or (current_rank() is not None and _passes_through(call)):
             return KernelVerdicts([])  # it is there for its side effects, which must not happen again
@@ -111,6 +120,13 @@ class KernelCheck:
                 return probed
             self._probed.add(node.signature)
         return judged
+
+
+def _is_tested_here(recording: Recording, node: Node) -> bool:
+    """A checkpoint's recomputation, and a call that crosses ranks, have checks of their own."""
+    if node.kernel is None or node.kind is not Kind.KERNEL or is_checkpoint(node.kernel, recording.live[node]):
+        return False
+    return not (recording.measures_crossings and crosses_ranks(node))
 
 
 def _passes_through(call: Call) -> bool:
@@ -135,7 +151,8 @@ def _finding(recording: Recording, wrong: list[tuple[Call, KernelVerdicts]], req
 
 
 def _cause(recording: Recording, call: Call, judged: KernelVerdicts) -> Cause:
-    node, kernel = call.node, call.node.kernel
+    node = call.node
+    kernel = call.node.kernel
     assert kernel is not None
     if call.hooked:
         return hook_cause(call)

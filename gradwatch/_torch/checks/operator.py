@@ -18,6 +18,7 @@ from gradwatch._torch.checks.lines import Lines
 from gradwatch._torch.localize import bundle
 from gradwatch._torch.localize.causes import cause_at, cures, hook_cause, is_closer
 from gradwatch._torch.localize.kernel import judge_by_slopes
+from gradwatch._torch.localize.nonfinite import has_finite_gradients
 from gradwatch._torch.localize.reach import Bearing, blame, by_input, passed_on, place_of
 from gradwatch._torch.localize.saved import why_a_repeat_differs
 from gradwatch._torch.recording import Call, Edge, Gradients, Kind, Node, Recording
@@ -31,10 +32,13 @@ _WITHOUT_DROPOUT = "keeps a dropout state that cannot be held, so it was checked
 
 class OperatorCheck:
     def __init__(self, name: str, path: Path) -> None:
-        self._name, self._path, self._lines = name, path, Lines()
+        self._name = name
+        self._path = path
+        self._lines = Lines()
 
     def run(self, recording: Recording, request: Request) -> Result:
-        result, calls = Result(), recording.samples
+        result = Result()
+        calls = recording.samples
         gaps = within_memory(partial(self._replay, recording, request)) if recording.complete else None
         if gaps is not None:
             result.verdicts += self._figures(recording, request, gaps)
@@ -76,13 +80,15 @@ class OperatorCheck:
         unit = max(node.unit for node in recording.nodes)
         named = {edge[0].name: gap for edge, gap in gaps.items() if edge[0].kind is Kind.LEAF}
         for name in request.names:
-            if (gap := named.get(name)) and math.isfinite(gap.distance):
-                allowance, is_lossy = max(floor(unit), MARGIN * gap.error), gap.error > floor(unit)
+            gap = named.get(name)
+            if gap and math.isfinite(gap.distance):
+                allowance = max(floor(unit), MARGIN * gap.error)
+                is_lossy = gap.error > floor(unit)
                 yield Passed(name, self._name, gap, math.nan, allowance, unit, precision_loss=is_lossy, advisory=True)
 
     def _judge(self, recording: Recording, call: Call, is_sample: bool) -> tuple[list[Compared], Cause | None]:
         node = call.node
-        if not is_finite([*call.incoming.values(), *(call.outgoing or {}).values()]):
+        if not has_finite_gradients(call):
             return [], None  # the sentinel's business
         if node.hides_draws and node.operator.family != "rnn":
             return judge_by_slopes(recording, call)
@@ -136,7 +142,8 @@ class OperatorCheck:
 
 
 def _shifted(rolls: Callable[[int], Gradients], exact: Gradients, centre: partial[Gradients], roll: int) -> Gradients:
-    moved, still = rolls(roll), centre()
+    moved = rolls(roll)
+    still = centre()
     return {
         index: each.to(moved[index]) + moved[index] - still[index] for index, each in exact.items() if index in moved
     }

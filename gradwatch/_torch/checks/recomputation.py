@@ -28,7 +28,8 @@ class RecomputationCheck:
     def run(self, recording: Recording, request: Request) -> Result:
         result = Result()
         for node in reversed(recording.nodes):
-            live, kernel = recording.live[node], node.kernel
+            live = recording.live[node]
+            kernel = node.kernel
             if kernel and live.nested is not None and (mismatch := first_mismatch(kernel, live)):
                 behind = [*kernel.hidden, *(name for source in node.sources for name in recording.nearest(source))]
                 names = [name for name in dict.fromkeys(behind) if name in request.names or name == OUTSIDE]
@@ -70,10 +71,12 @@ class LeakCheck:
         for node in (*regions, *(each for each in recording.nodes if each.kernel)):
             for leak, borrower in node.borrowers.items():
                 if node.region:
-                    names, path = list(leak.weights), "eager"
+                    names = list(leak.weights)
+                    path = "eager"
                     remedy = f"{node.region.mismatch}; it goes away on the eager path"
                 elif maker := recording.live[node].remade.get(leak.place):
-                    names, path = _weights_behind(recording, node, maker), PATH
+                    names = _weights_behind(recording, node, maker)
+                    path = PATH
                     remedy = f"{place_of(maker)} {_INSIDE_CHECKPOINT}"
                 else:
                     continue

@@ -86,10 +86,8 @@ class ReplicasCheck:
         if must_agree or is_tied or agreed > len(self._unreduced):
             self._unreduced = set()
             for rank, weights in dissent.items():
-                yield (
-                    rank,
-                    Finding(unmeasured((each.name for each in weights), "diverged", PATH), culprit or _UNREDUCED),
-                )
+                faults = unmeasured((each.name for each in weights), "diverged", PATH)
+                yield rank, Finding(faults, culprit or _UNREDUCED)
         elif drifted:  # the optimizer may do the reduction itself, so the weights must show it
             # Local SGD means them all to differ.
             yield 0, Finding(unmeasured(drifted, "diverged", PATH), replace(_UNREDUCED, deliberate=not agreed))

@@ -59,7 +59,8 @@ def _judge(name: str, first: Sum, second: Sum, request: Request, path: Path, uni
         key: gap for key, gap in gaps_between(ours, theirs).items() if key in request.names and gap.distance < torch.inf
     }
     noises = {key: 0.0 for key, gap in gaps.items() if decide(key, name, gap, unit).kind}
-    for number in range(1, ROLLS + 1) if noises else ():
+    rolls = ROLLS if noises else 0
+    for number in range(1, rolls + 1):
         rolled = [each.gradients(path, Roll(number, jitter(unit))) for each in (first, second)]
         for key in noises:
             noises[key] = max(noises[key], norm(difference(_error(key, *rolled), _error(key, ours, theirs))))
@@ -90,6 +91,5 @@ class SecondLossCheck:
         )
         if not second.gradients(TRAINING, Roll()):
             return Result([Unchecked(TWIN, path=PATH)])
-        return compare(
-            PATH, first, second, request, Cause(details=("the loss given as reference= has another gradient",))
-        )
+        cause = Cause(details=("the loss given as reference= has another gradient",))
+        return compare(PATH, first, second, request, cause)

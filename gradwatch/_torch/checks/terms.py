@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterator
 
 from gradwatch._core.checks import Request, Result
 from gradwatch._core.records import Notice, list_names
+from gradwatch._core.stages import RULED_OUT
 from gradwatch._torch.recipe.cuts import DERIVATIVE, SUMS, Term
 from gradwatch._torch.recipe.flat import NAMES
 from gradwatch._torch.recipe.objective import Objective
@@ -29,7 +30,7 @@ class TermCheck:
         flat = self._always_flat(recording, objective, needs_repeat=request.is_budgeted)
         notices = [*_constant_terms(objective, sums, terms), *_flat_operators(recording, flat, terms)]
         is_whole = all(term.kind is Kind.OPERATOR for term in terms)
-        reason = "" if is_whole else "the loss is put together in compiled or hand-written code"
+        reason = RULED_OUT if is_whole else "the loss is put together in compiled or hand-written code"
         return Result(notices=notices, examined={"terms": reason})
 
     def _always_flat(self, recording: Recording, objective: Objective, needs_repeat: bool) -> dict[Node, str]:

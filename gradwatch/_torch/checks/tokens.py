@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from gradwatch._core.checks import Request, Result
 from gradwatch._core.records import Notice, list_names
+from gradwatch._core.stages import RULED_OUT
 from gradwatch._torch.localize.causes import cause_at
 from gradwatch._torch.recipe.probe import Probe, Visit
 from gradwatch._torch.recipe.wording import place_of
@@ -53,6 +54,9 @@ class TokenCheck:
         if reach is None:
             return _unexamined(_why_inconclusive(probe))
         objective.tokens = objective.probe = None  # one probe a check
+        return self._judge(probe, reach)
+
+    def _judge(self, probe: Probe, reach: _Reach) -> Result:
         reached = np.flatnonzero(reach.shares[reach.row] > (ROUNDING_16_BIT if probe.is_narrow else ROUNDING))
         ahead = reach.place - reach.own
         self._predicts_next |= reached[-1] == reach.place - 1
@@ -70,8 +74,8 @@ class TokenCheck:
         if not self._predicts_next:
             return _unexamined("the model was not seen to predict the next token")
         if probe.stopped_at or len(reached) == 1 or reach.shares[reach.row, reach.place :].max() > ROUNDING:
-            return Result(examined={"label_shift": "", "future_leak": _why_inconclusive(probe)})
-        return Result(examined=dict.fromkeys(CODES, ""))
+            return Result(examined={"label_shift": RULED_OUT, "future_leak": _why_inconclusive(probe)})
+        return Result(examined=dict.fromkeys(CODES, RULED_OUT))
 
 
 def _unexamined(reason: str) -> Result:

@@ -76,7 +76,8 @@ class UpdateCheck:
         on_host = sum(_size(trained[name], rows) for name, rows in chosen.items()) <= 2 * SAMPLE_SIZE
         needed = ROOM_ON_DEVICE * sum(map(size_of, parameters_of(optimizer)))
         on_host = on_host or any(devices.free_bytes(each) < needed for each in devices.accelerators(trained.values()))
-        if samples := {name: Sample.of(optimizer, trained[name], rows, on_host) for name, rows in chosen.items()}:
+        samples = {name: Sample.of(optimizer, trained[name], rows, on_host) for name, rows in chosen.items()}
+        if samples:
             with_gradient = sum(each.grad is not None for each in update.parameters.values())
             is_all = len(samples) == with_gradient and all(map(_is_whole, samples.values()))
             twin = OptimizerCopy(update.model, optimizer)
@@ -85,18 +86,14 @@ class UpdateCheck:
 
     def _choose(self, optimizer: Optimizer, parameters: Mapping[str, Tensor]) -> Iterator[tuple[str, slice | None]]:
         """Those that have waited longest, and their rows. One with a finding stays in view."""
-        room, is_large = SAMPLE_SIZE, sum(each.numel() for each in parameters.values()) > SAMPLE_SIZE
+        room = SAMPLE_SIZE
+        is_large = sum(each.numel() for each in parameters.values()) > SAMPLE_SIZE
         waiting = sorted(parameters, key=lambda name: self._checked_at.get(name, 0))
         for name in waiting[: MOST_SLICES if is_large else MOST_TENSORS]:
-            parameter, rows = parameters[name], None
-            local, state = private.local_shard(parameter), tensors_in(dict(optimizer.state.get(parameter, {})))
-            can_cut = is_large and type(optimizer) not in self._mixes_rows and parameter.grad.layout == torch.strided  # type: ignore[union-attr]
-            if (
-                local.numel() > SLICE_SIZE
-                and can_cut
-                and not holds_objects(optimizer.state.get(parameter, {}))
-                and all(s.numel() == 1 or s.shape == parameter.shape for s in state)
-            ):
+            parameter = parameters[name]
+            local = private.local_shard(parameter)
+            rows = None
+            if is_large and local.numel() > SLICE_SIZE and self._can_cut(optimizer, parameter):
                 length = max(SLICE_SIZE * len(local) // local.numel(), 2)
                 start = self._turn * length % max(len(local) - length, 1)
                 rows = slice(start, start + length)
@@ -104,8 +101,17 @@ class UpdateCheck:
             self._checked_at[name] = self._turn
             if 0 < size <= LARGEST_WHOLE and (type(parameter) in (Tensor, nn.Parameter) or local is not parameter):
                 yield name, rows
-                if (room := room - size) <= 0:
+                room -= size
+                if room <= 0:
                     return
+
+    def _can_cut(self, optimizer: Optimizer, parameter: Tensor) -> bool:
+        """Whether some of its rows can take their step without the others."""
+        state = optimizer.state.get(parameter, {})
+        is_dense = parameter.grad is not None and parameter.grad.layout == torch.strided
+        if type(optimizer) in self._mixes_rows or not is_dense or holds_objects(state):
+            return False
+        return all(each.numel() == 1 or each.shape == parameter.shape for each in tensors_in(dict(state)))
 
     def _choose_spans(self, held: Mapping[str, Tensor], spans: Mapping[str, slice]) -> Iterator[tuple[str, slice]]:
         """One parameter of each flat tensor, the one that has waited longest."""
@@ -175,34 +181,36 @@ class UpdateCheck:
         rates = {id(p): float(group.get("lr") or 0) for group in optimizer.param_groups for p in group["params"]}
         twice = []
         for name, sample in samples.items():
-            before, rate = self._lost.pop(name, None), rates[id(sample.parameter)]
-            if (
-                sample.unit > FLOAT32_UNIT
-                and _lost_share(sample, after[name].weight, expected[name].weight) > LOST_SHARE
-            ):
-                self._lost[name], self._checked_at[name] = rate, -1
-                twice += [name] if before is not None and rate <= before else []
+            before = self._lost.pop(name, None)
+            rate = rates[id(sample.parameter)]
+            is_narrow = sample.unit > FLOAT32_UNIT
+            if is_narrow and _lost_share(sample, after[name].weight, expected[name].weight) > LOST_SHARE:
+                self._lost[name] = rate
+                self._checked_at[name] = -1
+                if before is not None and rate <= before:
+                    twice.append(name)
         if not twice or twin.drew:
             return Result()
         name = min(twice, key=lambda name: samples[name].weight.numel())
         sample = samples[name]
-        step = relative_distance(expected[name].weight, sample.weight)
-        times = min(math.ceil(4 * sample.unit / step), MOST_SIMULATED_STEPS)
-        narrow, wide = (
-            attempt(partial(twin.step, {name: sample}, path, Roll(), times)) for path in (TRAINING, FLOAT64)
-        )
-        if (
-            not (narrow and wide)
-            or twin.drew
-            or _lost_share(sample, narrow[name].weight, wide[name].weight) <= LOST_SHARE
-        ):
+        if not _stays_lost(twin, name, sample, after[name], expected[name]):
             return Result()
-        if len(narrow[name].state) > len(wide[name].state) or len(after[name].state) > len(
-            twin.step({name: replace(sample, state={})}, FLOAT64)[name].state
-        ):
-            return Result()  # it keeps more state for 16 bits, such as a compensation or a master copy
         self._checked_at.update(dict.fromkeys(twice, self._turn))
         return Result(notices=[wiring.lost_update(twice, str(sample.weight.dtype).removeprefix("torch."))])
+
+
+def _stays_lost(twin: OptimizerCopy, name: str, sample: Sample, after: Sample, expected: Sample) -> bool:
+    """Over as many steps as should move the weight by a few roundings."""
+    step = relative_distance(expected.weight, sample.weight)
+    times = min(math.ceil(4 * sample.unit / step), MOST_SIMULATED_STEPS)
+    narrow, wide = (attempt(partial(twin.step, {name: sample}, path, Roll(), times)) for path in (TRAINING, FLOAT64))
+    if not (narrow and wide) or twin.drew or _lost_share(sample, narrow[name].weight, wide[name].weight) <= LOST_SHARE:
+        return False
+    # An optimizer that keeps more state for 16 bits has a compensation or a master copy there.
+    if len(narrow[name].state) > len(wide[name].state):
+        return False
+    fresh = twin.step({name: replace(sample, state={})}, FLOAT64)[name]
+    return len(after.state) <= len(fresh.state)
 
 
 def _own_formula(optimizer: Optimizer) -> dict[str, str]:
@@ -248,11 +256,14 @@ def _depends_on_the_rest(twin: OptimizerCopy, optimizer: Optimizer, name: str, s
     if half:
         louder = replace(sample, gradient=torch.cat([sample.gradient[:half], sample.gradient[half:] * 1000]))
         variants += [{name: sample.first_half()}, {name: louder}]
-    results, settings, group = [], [], _group_of(optimizer, sample)
+    results = []
+    settings = []
+    group = _group_of(optimizer, sample)
     for variant in variants:  # with the same draws
         if (stepped := attempt(partial(twin.step, variant, FLOAT64))) is None:
             return True
-        weight, state = stepped[name].weight, stepped[name].state
+        weight = stepped[name].weight
+        state = stepped[name].state
         if half and any(each.numel() > 1 and each.shape != weight.shape for each in tensors_in(dict(state))):
             return True  # factored state, which did not exist when the rows were chosen
         settings.append(twin.last_settings[group])  # some keep a global norm there
@@ -273,11 +284,11 @@ def _cause(optimizer: Optimizer, part: str | None, sample: Sample) -> Cause:
     group = optimizer.param_groups[_group_of(optimizer, sample)]
     details = [f"the figures are those of its state {part!r}"] if part else []
     details += [f"it runs with {key}=True; try without" for key in ("fused", "foreach") if group.get(key)]
-    details += ["the parameter is not contiguous; try .contiguous()"] * (not sample.parameter.is_contiguous())
+    if not sample.parameter.is_contiguous():
+        details.append("the parameter is not contiguous; try .contiguous()")
     if sample.weight.dtype == torch.float16 and isinstance(eps := group.get("eps"), float):
         lost = "the squares of small gradients" if eps >= 2**-24 else f"eps={eps:g} and the squares of small gradients"
         details.insert(0, f"the weights are float16, in which {lost} round to zero. {FLOAT16_REMEDY}")
     code = getattr(inspect.unwrap(type(optimizer).step), "__code__", None)
-    return Cause(
-        f"{type(optimizer).__name__}.step", None, code and f"{code.co_filename}:{code.co_firstlineno}", tuple(details)
-    )
+    location = code and f"{code.co_filename}:{code.co_firstlineno}"
+    return Cause(f"{type(optimizer).__name__}.step", None, location, tuple(details))

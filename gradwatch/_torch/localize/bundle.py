@@ -62,7 +62,8 @@ def of_call(call: Call, against: str, order: int = 0) -> Writer:
 
     def body(disguise: Disguise) -> list[str]:
         lines = statements(node, names, "outputs", arguments=disguise(arguments, takes_data))
-        return [*lines, *["outputs = differentiate(outputs, inputs)"] * order, "return outputs"]
+        derivatives = ["outputs = differentiate(outputs, inputs)" for _ in range(order)]
+        return [*lines, *derivatives, "return outputs"]
 
     def reference(inputs: list[Tensor]) -> list[Tensor]:
         return evaluate(replace(bare, arguments=made_up.arguments(arguments, takes_data)), inputs, CPU)
@@ -212,10 +213,12 @@ def _data(call: Call) -> Data:
 def _import_lines(node: Node) -> list[str]:
     custom = node.kernel.custom if node.kernel else None
     if custom is not None:
-        module, name = custom.__module__, f"functools.reduce(getattr, {custom.__qualname__.split('.')!r}, module).apply"
+        module = custom.__module__
+        name = f"functools.reduce(getattr, {custom.__qualname__.split('.')!r}, module).apply"
     elif private.is_library_operator(node.function):
         space, _, short = private.qualified_name(node.function).partition("::")
-        module, name = private.library_backward(node.function)[0], f"getattr(getattr(torch.ops, {space!r}), {short!r})"
+        module = private.library_backward(node.function)[0]
+        name = f"getattr(getattr(torch.ops, {space!r}), {short!r})"
     else:
         module = name = ""
     file = getattr(sys.modules.get(module), "__file__", None)

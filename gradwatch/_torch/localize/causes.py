@@ -11,7 +11,7 @@ from gradwatch._core.causes import Cause, shorten
 from gradwatch._core.errors import attempt
 from gradwatch._torch import private
 from gradwatch._torch.localize.bundle import Writer
-from gradwatch._torch.recording import Call, Gradients, Node
+from gradwatch._torch.recording import Call, Gradients, Node, Slot
 from gradwatch._torch.replay.calls import backward_of
 from gradwatch._torch.replay.formulas import FORMULAS
 from gradwatch._torch.replay.paths import CPU, NATIVE, Path
@@ -48,16 +48,19 @@ def cures(call: Call, is_right: Callable[[Gradients], bool]) -> list[str]:
     operator = call.node.operator
     applies = {
         "native": operator.vendor or operator.name in FORMULAS,
-        "cpu": any(d.type != "cpu" for d in call.node.devices),
+        "cpu": any(device.type != "cpu" for device in call.node.devices),
+        "float64": True,
     }
     right: list[str] = []
     wrong: list[str] = []
-    for name, path in _SINGLE_CHANGES.items():
-        if (
-            applies.get(name, True)
-            and (gradients := attempt(partial(backward_of, call, call.inputs, call.incoming, path))) is not None
-        ):
-            (right if is_right(gradients) else wrong).append(name)
+    for name in filter(applies.get, _SINGLE_CHANGES):
+        gradients = attempt(partial(backward_of, call, call.inputs, call.incoming, _SINGLE_CHANGES[name]))
+        if gradients is None:
+            continue
+        if is_right(gradients):
+            right.append(name)
+        else:
+            wrong.append(name)
     if not right:
         return [f"it stays on the {' and the '.join(wrong)} path"] if wrong else []
     return [f"it goes away on the {' or the '.join(right)} path" + (f", not on {' or '.join(wrong)}" if wrong else "")]
@@ -75,10 +78,11 @@ def definition_lines(node: Node) -> list[str]:
 
 def input_name(node: Node, index: int) -> str:
     """As the kernel's own signature has it."""
-    slots = [getattr(each, "index", None) if type(each).__name__ == "Slot" else None for each in node.arguments[0]]
+    slots = [each.index if type(each) is Slot else None for each in node.arguments[0]]
     if index not in slots:
         return f"input {index}"
-    position, custom = slots.index(index), node.kernel.custom if node.kernel else None
+    position = slots.index(index)
+    custom = node.kernel.custom if node.kernel else None
     code = getattr(inspect.unwrap(custom.forward), "__code__", None) if custom else None  # type: ignore[attr-defined]
     names = code.co_varnames[: code.co_argcount] if code else ()
     takes_context = custom is not None and custom.setup_context is torch.autograd.Function.setup_context  # type: ignore[attr-defined]

@@ -30,9 +30,9 @@ def first_wrong(derivative: Call, is_wrong: Callable[[Call, int], bool]) -> tupl
 def is_nonfinite(call: Call, order: int) -> bool:
     inputs = prepared(call.node, call.inputs, TRAINING)
     outputs = _derivative(call, order, TRAINING, inputs)
-    return is_finite(call.inputs) and not is_finite(
-        differentiate(outputs, _weights(outputs), inputs, call.wanted).values()
-    )
+    if not is_finite(call.inputs):
+        return False
+    return not is_finite(differentiate(outputs, _weights(outputs), inputs, call.wanted).values())
 
 
 def disagrees(call: Call, order: int) -> bool:

@@ -67,7 +67,9 @@ def judge_kernel(program: KernelProgram) -> KernelVerdicts:
     judged = _by_slopes(program, steady, right)
     if call.node.kernel and call.node.kernel.takes_code and any(not each.gap.reference_norm for each in judged.faults):
         raise NotCheckable(_UNMOVED)
-    return (judged.faults and _by_intent(program, judged)) or judged
+    if not judged.faults:
+        return judged
+    return _by_intent(program, judged) or judged
 
 
 def judge_by_slopes(recording: Recording, call: Call) -> tuple[list[Compared], Cause | None]:
@@ -77,9 +79,8 @@ def judge_by_slopes(recording: Recording, call: Call) -> tuple[list[Compared], C
     sandbox = Sandbox(recording.model)
     with sandbox.protecting():
         judged = judge_kernel(KernelProgram(call, sandbox))
-    return judged.verdicts, cause_at(
-        call.node, [NOT_THE_DERIVATIVE], None, judged.deliberate
-    ) if judged.faults else None
+    cause = cause_at(call.node, [NOT_THE_DERIVATIVE], deliberate=judged.deliberate)
+    return judged.verdicts, cause if judged.faults else None
 
 
 def _derivative_of_body(program: KernelProgram) -> Gradients | None:
@@ -106,18 +107,18 @@ def _strays(call: Call, outputs: list[torch.Tensor | None]) -> bool:
 
 def _transient(program: KernelProgram, live: Gradients, again: Gradients) -> list[Compared]:
     """The verdicts, if training's gradient is further from a repeat's than two repeats are from each other."""
-    call, unit = program.call, program.call.node.unit
+    call = program.call
+    unit = program.call.node.unit
     gaps = {index: gap for index, gap in gaps_between(live, again).items() if index in call.wanted}
     if not any(gap.error > kernel_floor(unit) for gap in gaps.values()):
         return []
     noises = gaps_between(program.run(call.inputs, call.incoming)[1], again)
-    verdicts = [
-        decide(
-            str(index), slopes.PATH, gap, unit, noises[index].distance if index in noises else 0.0, kernel_floor(unit)
-        )
-        for index, gap in gaps.items()
-    ]
-    faults: list[Compared] = [replace(each, persistent=False) for each in verdicts if isinstance(each, Fault)]
+    faults: list[Compared] = []
+    for index, gap in gaps.items():
+        noise = noises[index].distance if index in noises else 0.0
+        verdict = decide(str(index), slopes.PATH, gap, unit, noise, kernel_floor(unit))
+        if isinstance(verdict, Fault):
+            faults.append(replace(verdict, persistent=False))
     return faults
 
 
@@ -145,15 +146,16 @@ def _agree(recorded: Gap, measured: Gap) -> bool:
 
 def _by_intent(program: KernelProgram, judged: KernelVerdicts) -> KernelVerdicts | None:
     """None unless the forward pass, or what it is made of, says whether a derivative is wanted."""
-    call, kernel, fault = program.call, program.call.node.kernel, judged.faults[0]
+    call = program.call
+    kernel = program.call.node.kernel
+    fault = judged.faults[0]
     if call.hooked:
         return replace(judged, deliberate=True)
     if kernel is None:
         return None
     if kernel.is_graph or (kernel.custom is None and "::" not in call.node.operator.name):
-        return replace(
-            judged, deliberate=kernel.detaches
-        )  # generated code has no author's backward, but obeys a detach
+        # Generated code has no author's backward, but obeys a detach.
+        return replace(judged, deliberate=kernel.detaches)
     line = Line(program.as_function([int(fault.parameter)]), fault.parameter)
     if attempt(line.is_identity_or_constant):
         return replace(judged, deliberate=not _is_right_in_float64(program, judged))
@@ -172,7 +174,8 @@ def _is_right_in_float64(program: KernelProgram, judged: KernelVerdicts) -> bool
 
 def probe_kernel(program: KernelProgram) -> KernelVerdicts:
     """For a kernel that was right in training: is it right for any incoming gradient, and in any memory?"""
-    call, unit = program.call, program.call.node.unit
+    call = program.call
+    unit = program.call.node.unit
     clean, dirty = (program.run(call.inputs, call.incoming, fill=fill)[1] for fill in (0.0, DIRT))
     faults: list[Compared] = [
         Fault(str(index), slopes.PATH, gap, allowance=kernel_floor(unit), unit=unit)

@@ -12,7 +12,7 @@ from gradwatch._numerics.tolerances import MASKED
 
 LONGEST_SHAPE = 8  # a longer sequence of numbers is data
 LONGEST_NAME = 32
-_FENCES = (-1.0, 0.0, 1.0)  # where the domains of logarithms, roots and probabilities end
+_BOUNDS = (-1.0, 0.0, 1.0)  # where the domains of logarithms, roots and probabilities end
 
 
 def arguments(value: Any, takes_data: bool) -> Any:
@@ -76,8 +76,7 @@ class Inventor:
         if real.is_complex():
             return np.asarray(self._values(real.real, True) + 1j * self._values(real.imag, True))
         if real.dtype == torch.bool:
-            flags = self._places(real.numel()) < int(real.sum())
-            return np.asarray(flags)
+            return np.asarray(self._places(real.numel()) < int(real.sum()))
         if not real.is_floating_point():
             return self._integers(real.long().numpy().ravel(), is_vector=real.dim() == 1)
         return self._floats(real.double().resolve_neg().numpy().ravel(), is_trainable)
@@ -104,11 +103,11 @@ class Inventor:
         return values
 
     def _at_scale(self, real: np.ndarray, count: int) -> np.ndarray:
-        """Normal, and folded back at those fences that no real value crosses."""
+        """Normal, and folded back at those bounds that no real value crosses."""
         spread = _power_of_two(max(1.4 * real.std(), abs(real.mean()) / 8))
         values: np.ndarray = spread * (round(real.mean() / spread) + self._random.standard_normal(count))
-        low = max((fence for fence in _FENCES if fence <= real.min()), default=-math.inf)
-        high = min((fence for fence in _FENCES if fence >= real.max()), default=math.inf)
+        low = max((bound for bound in _BOUNDS if bound <= real.min()), default=-math.inf)
+        high = min((bound for bound in _BOUNDS if bound >= real.max()), default=math.inf)
         if low == high:
             return values
         values = np.where(values < low, 2 * low - values, values)

@@ -27,66 +27,88 @@ def has_finite_weights(model: Model) -> bool:
     return is_finite(each.detach() for each in model.parameters().values() if not is_lazy(each))
 
 
+def has_finite_gradients(call: Call) -> bool:
+    return is_finite([*call.incoming.values(), *(call.outgoing or {}).values()])
+
+
 def spoiled(recording: Recording) -> list[str]:
     """The parameters whose gradient from this pass is not finite."""
-    totals = {
-        name: total for name, leaf in recording.parameters.items() if (total := recording.live[leaf].total) is not None
-    }
+    live = {name: recording.live[leaf] for name, leaf in recording.parameters.items()}
+    totals = {name: each.total for name, each in live.items() if each.total is not None}
     return [name for name, total in on_host(totals).items() if not total.isfinite()]
 
 
 def explain(recording: Recording, names: list[str]) -> Finding:
     bits = recording.bits(names)
-    calls = sorted(
-        (call for call in recording.calls if recording.upstream.get(call.node, 0) & bits), key=lambda c: c.node.order
-    )
-    spoiler = next(
-        (call for call in reversed(calls) if is_finite(call.incoming.values()) and not is_finite(_sent(call))), None
-    )
+    calls = [call for call in recording.calls if recording.upstream.get(call.node, 0) & bits]
+    calls.sort(key=lambda call: call.node.order)
+    spoiler = next(filter(_spoils_the_gradient, reversed(calls)), None)
     loss_is_finite = is_finite(recording.losses)
-    brought = next((call for call in calls if _is_given_nan(call, loss_is_finite)), None)
-    made = next((c for c in calls if _has_nan(c.outputs) and not _has_nan(c.inputs)), None)
-    made = made or next((c for c in calls if is_finite(c.inputs) and not is_finite(_present(c.outputs))), None)
-    at: Call | None
-    if brought:
-        origin, at = "it came with the batch", brought
+    call = next((each for each in calls if _is_given_nan(each, loss_is_finite)), None)
+    if call:
+        origin = "it came with the batch"
     elif loss_is_finite:
-        origin, at = "it arose in the backward pass; the loss is finite", spoiler
+        origin = "it arose in the backward pass; the loss is finite"
+        call = spoiler
     else:
-        origin, at = "it arose in the forward pass, so the loss is not finite either", made
-    persistent: bool | None = True
-    if at is None:
+        origin = "it arose in the forward pass, so the loss is not finite either"
+        call = _first_spoiled_output(calls)
+    if call:
+        cause, persistent = _cause(recording, call, origin, spoils_gradient=call is spoiler)
+    else:
         node = _first_spoiled_kernel(recording, bits, is_backward=loss_is_finite)
-        cause, persistent = cause_at(node, [origin]) if node else Cause(details=(origin,)), None
-    elif at.node.kind is Kind.REGION:
-        cause = cause_at(at.node, [origin, *_in_eager_mode(at, recording)])
-    elif at.node.kind is Kind.KERNEL:
-        sandbox = Sandbox(recording.model)
-        with sandbox.protecting():
-            rerun = (
-                attempt(lambda: KernelProgram(at, sandbox).run(at.inputs, at.incoming))
-                if at.node.kernel and not at.node.kernel.hidden
-                else None
-            )
-        persistent = not is_finite([*rerun[1].values(), *_present(rerun[0])]) if rerun else None
-        place = definition_lines(at.node) if at is spoiler else []
-        writer = bundle.of_kernel(at, {}, recording.model) if at is spoiler else None
-        cause = cause_at(at.node, [origin, *place], writer)
-    elif at.node.kind is Kind.DERIVATIVE:
-        higher = derivatives.first_wrong(at, derivatives.is_nonfinite)
-        cause = (
-            cause_at(higher[0].node, [origin], bundle.of_call(higher[0], "nonfinite", higher[1]))
-            if higher
-            else cause_at(at.node, [origin])
-        )
-    else:
-        helps = at is spoiler and is_finite(at.inputs)
-        persistent = not is_finite(_repeat(at)) if helps else True
-        details = cures(at, lambda gradients: is_finite(gradients.values())) if helps and persistent else []
-        cause = cause_at(at.node, [origin, *details], bundle.of_call(at, "nonfinite"))
-    return Finding(
-        [replace(fault, persistent=persistent) for fault in in_model_order(recording, unmeasured(names))], cause
-    )
+        cause = cause_at(node, [origin]) if node else Cause(details=(origin,))
+        persistent = None
+    faults = in_model_order(recording, unmeasured(names))
+    return Finding([replace(fault, persistent=persistent) for fault in faults], cause)
+
+
+def _spoils_the_gradient(call: Call) -> bool:
+    return is_finite(call.incoming.values()) and not is_finite(_sent(call))
+
+
+def _first_spoiled_output(calls: list[Call]) -> Call | None:
+    """A NaN comes before an infinity, which may be a mask."""
+    makes_nan = (call for call in calls if _has_nan(call.outputs) and not _has_nan(call.inputs))
+    overflows = (call for call in calls if is_finite(call.inputs) and not is_finite(_present(call.outputs)))
+    return next(makes_nan, None) or next(overflows, None)
+
+
+def _cause(recording: Recording, call: Call, origin: str, spoils_gradient: bool) -> tuple[Cause, bool | None]:
+    """Also returns whether a repeat shows it too, or None if it cannot be repeated."""
+    node = call.node
+    if node.kind is Kind.REGION:
+        return cause_at(node, [origin, *_in_eager_mode(call, recording)]), True
+    if node.kind is Kind.KERNEL:
+        persistent = _kernel_repeats_it(call, recording.model)
+        if not spoils_gradient:
+            return cause_at(node, [origin]), persistent
+        writer = bundle.of_kernel(call, {}, recording.model)
+        return cause_at(node, [origin, *definition_lines(node)], writer), persistent
+    if node.kind is Kind.DERIVATIVE:
+        if higher := derivatives.first_wrong(call, derivatives.is_nonfinite):
+            inner, order = higher
+            return cause_at(inner.node, [origin], bundle.of_call(inner, "nonfinite", order)), True
+        return cause_at(node, [origin]), True
+    details = [origin]
+    persistent = True
+    if spoils_gradient and is_finite(call.inputs):
+        persistent = not is_finite(_repeat(call))
+        if persistent:
+            details += cures(call, lambda gradients: is_finite(gradients.values()))
+    return cause_at(node, details, bundle.of_call(call, "nonfinite")), persistent
+
+
+def _kernel_repeats_it(call: Call, model: Model) -> bool | None:
+    if call.node.kernel is None or call.node.kernel.hidden:
+        return None
+    sandbox = Sandbox(model)
+    with sandbox.protecting():
+        repeat = attempt(lambda: KernelProgram(call, sandbox).run(call.inputs, call.incoming))
+    if repeat is None:
+        return None
+    outputs, gradients = repeat
+    return not is_finite([*gradients.values(), *_present(outputs)])
 
 
 def _first_spoiled_kernel(recording: Recording, bits: int, is_backward: bool) -> Node | None:

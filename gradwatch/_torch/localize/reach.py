@@ -12,7 +12,7 @@ from gradwatch._core.errors import within_memory
 from gradwatch._numerics.gap import Gap
 from gradwatch._numerics.tolerances import MARGIN, floor
 from gradwatch._numerics.verdict import Compared, Fault, Passed, Unchecked
-from gradwatch._torch.recording import OUTSIDE, Gradients, Kind, Node, Recording, all_sources, parameter_of
+from gradwatch._torch.recording import OUTSIDE, Gradients, Kind, Node, Recording, parameter_of
 from gradwatch._torch.replay.paths import FLOAT64
 from gradwatch._torch.replay.step import StepReplay
 from gradwatch._torch.tensors import flatten, gaps_between
@@ -24,6 +24,10 @@ class Bearing(NamedTuple):
     node: Node
     verdict: Compared
     inputs: Collection[int] | None = None
+
+    @property
+    def positions(self) -> Collection[int]:
+        return range(len(self.node.sources)) if self.inputs is None else self.inputs
 
 
 def by_input(node: Node, verdicts: Iterable[Compared]) -> list[Bearing]:
@@ -41,20 +45,29 @@ def passed_on(recording: Recording, names: Collection[str], bearings: Iterable[B
     for each in bearings:
         if isinstance(each.verdict, Passed):
             own.setdefault(each.node, []).append(each._replace(verdict=_placed(each)))
+    flowing = _weakest_behind(recording, own) if own else {}
+    result = Result()
+    for leaf in recording.leaves:
+        if not recording.live[leaf].reached:
+            continue
+        behind = [leaf.name] if leaf.name else recording.further
+        for verdict in flowing.get(leaf, {}).values():
+            result.verdicts += [replace(verdict, parameter=name) for name in behind if name in names]
+    return result
+
+
+def _weakest_behind(recording: Recording, own: Mapping[Node, list[Bearing]]) -> dict[Node, dict[object, Passed]]:
+    """For each node, the weakest pass of each sort between it and the loss."""
     flowing: dict[Node, dict[object, Passed]] = {}
-    for node in reversed(recording.nodes) if own else ():
-        for index, source in enumerate([*node.sources, *all_sources(node)[sum(map(bool, node.sources)) :]]):
+    for node in reversed(recording.nodes):
+        hidden = node.kernel.hidden.values() if node.kernel else ()
+        for index, source in enumerate([*node.sources, *hidden]):
             if source:
                 weakest = flowing.setdefault(source[0], {})
                 bearing = [each.verdict for each in own.get(node, ()) if each.inputs is None or index in each.inputs]
                 for verdict in (*flowing.get(node, {}).values(), *bearing):
                     _keep_weaker(weakest, verdict)  # type: ignore[arg-type]
-    result = Result()
-    for leaf in recording.leaves:
-        for verdict in flowing.get(leaf, {}).values() if recording.live[leaf].reached else ():
-            behind = [leaf.name] if leaf.name else recording.further
-            result.verdicts += [replace(verdict, parameter=name) for name in behind if name in names]
-    return result
+    return flowing
 
 
 def _placed(bearing: Bearing) -> Passed:
@@ -65,11 +78,8 @@ def _placed(bearing: Bearing) -> Passed:
     # What is zero in truth has no 10% to be off by: a bias before BatchNorm, or the maximum that a softmax subtracts.
     sources = [node.sources[index] for index in inputs or ()]
     is_side_branch = len(sources) < sum(map(bool, node.sources)) and math.isfinite(verdict.noise)
-    if (
-        sources
-        and verdict.noise > 1 / MARGIN
-        and (is_side_branch or all(each and parameter_of(each[0]) for each in sources))
-    ):
+    are_parameters = all(each and parameter_of(each[0]) for each in sources)
+    if sources and verdict.noise > 1 / MARGIN and (is_side_branch or are_parameters):
         return replace(verdict, advisory=True, precision_loss=False)
     return replace(verdict, detail=", ".join(filter(None, [place_of(node), verdict.detail])))
 
@@ -108,11 +118,11 @@ def blame(
     if right is not None and not cause.deliberate:
         measured = within_memory(partial(_measured, recording, names, wrong, right, like))
         faults = {fault.parameter: fault for fault in measured or ()}
-    for node, verdict, inputs in wrong:
-        assert isinstance(verdict, Fault)
-        for index in range(len(node.sources)) if inputs is None else inputs:
-            for name in nearest_chosen(recording, node, index, names):
-                faults.setdefault(name, replace(verdict, parameter=name))
+    for each in wrong:
+        assert isinstance(each.verdict, Fault)
+        for index in each.positions:
+            for name in _nearest_chosen(recording, each.node, index, names):
+                faults.setdefault(name, replace(each.verdict, parameter=name))
     ordered = in_model_order(recording, faults.values())
     # The curves are for faults.
     return Result([] if cause.deliberate else list(ordered), [Finding(ordered, cause)] if ordered else [])
@@ -121,18 +131,14 @@ def blame(
 def _measured(
     recording: Recording, names: Collection[str], wrong: Sequence[Bearing], right: Mapping[Node, Gradients], like: Fault
 ) -> list[Fault]:
-    sources = (
-        node.sources[i] for node, _, inputs in wrong for i in (range(len(node.sources)) if inputs is None else inputs)
-    )
+    sources = (each.node.sources[index] for each in wrong for index in each.positions)
     wanted = recording.bits(set(names).intersection(recording.behind(source[0] for source in sources if source)))
     if not recording.complete or not wanted:
         return []
-    replay = StepReplay(
-        recording, wanted, {node: {**recording.live[node].outgoing, **each} for node, each in right.items()}
-    )
-    exact = {
-        edge: each for edge, each in replay.gradients(FLOAT64).items() if edge[0].kind is Kind.LEAF and edge[0].name
-    }
+    corrected = {node: {**recording.live[node].outgoing, **each} for node, each in right.items()}
+    replay = StepReplay(recording, wanted, corrected)
+    replayed = replay.gradients(FLOAT64)
+    exact = {edge: each for edge, each in replayed.items() if edge[0].kind is Kind.LEAF and edge[0].name}
     live = replay.live(exact)
     faults = []
     for edge, gap in gaps_between(live, exact).items():
@@ -146,7 +152,7 @@ def _is_rounding(gap: Gap, like: Fault) -> bool:
     return gap.reference_norm < 1e-6 * gap.norm and like.gap.error < 1e3
 
 
-def nearest_chosen(recording: Recording, node: Node, index: int, names: Collection[str]) -> list[str]:
+def _nearest_chosen(recording: Recording, node: Node, index: int, names: Collection[str]) -> list[str]:
     source = node.sources[index]
     nearest = [name for name in recording.nearest(source) if name in names or name == OUTSIDE]
     if nearest or source is None:

@@ -12,7 +12,7 @@ from gradwatch._core.records import list_names
 from gradwatch._numerics.tolerances import MARGIN, floor
 from gradwatch._numerics.verdict import Compared
 from gradwatch._torch.localize import bundle
-from gradwatch._torch.localize.causes import cause_at
+from gradwatch._torch.localize.causes import NOT_THE_DERIVATIVE, cause_at
 from gradwatch._torch.recording import Call, Kind, Node, Recording, Region
 from gradwatch._torch.replay.evaluate import differentiate, prepared
 from gradwatch._torch.replay.paths import TRAINING
@@ -23,46 +23,44 @@ MOST_COMPILES = 4  # each takes seconds
 
 def narrowed(node: Node, region: Region, eager: Recording, right: Collection[str], details: list[str]) -> Cause:
     """`right` are the parameters whose gradients agree. The fault lies where nothing behind it is right."""
-    writer, bits = bundle.of_region(region, eager), eager.bits(right)
+    writer = bundle.of_region(region, eager)
+    bits = eager.bits(right)
     if any(each.hooks or live.hooked for each, live in eager.live.items()):
-        return cause_at(
-            node, [*details, "the region has a gradient hook; compiled code can skip or misplace one"], writer
-        )
-    suspects = [
-        call
-        for each in reversed(eager.nodes)
-        if each.kind is Kind.OPERATOR
-        and (call := eager.call_of.get(each))
-        and not each.operator.moves
-        and not call.draws
-        if any(source and eager.upstream[source[0]] and not eager.upstream[source[0]] & bits for source in each.sources)
-    ]
+        hint = "the region has a gradient hook; compiled code can skip or misplace one"
+        return cause_at(node, [*details, hint], writer)
+    calls = (eager.call_of[each] for each in reversed(eager.nodes) if each in eager.call_of)
+    suspects = [call for call in calls if _may_be_wrong(call, eager, bits)]
     distinct = list({(call.node.operator.name, call.node.site): call for call in suspects}.values())
     for call in distinct[:MOST_COMPILES]:
         if attempt(partial(_is_wrong_when_compiled, call, region)):
             place = ", ".join(filter(None, [shorten(call.node.site.location or ""), call.node.site.module]))
-            cause = cause_at(
-                node,
-                [*details, f"narrowed to {call.node.operator.name} ({place}), which is wrong when compiled alone"],
-                writer,
-            )
+            found = f"narrowed to {call.node.operator.name} ({place}), which is wrong when compiled alone"
+            cause = cause_at(node, [*details, found], writer)
             return replace(cause, module=call.node.site.module or cause.module, location=call.node.site.location)
     names = [" in ".join(filter(None, [call.node.operator.name, call.node.site.module])) for call in distinct]
     among = f"; it lies at or behind {list_names(names)}" if names else ""
     return cause_at(node, [*details, f"it could not be narrowed to one operator{among}"], writer)
 
 
+def _may_be_wrong(call: Call, eager: Recording, right: int) -> bool:
+    """An operator that computes, and has an input that leads only to parameters whose gradient is not `right`."""
+    node = call.node
+    if node.kind is not Kind.OPERATOR or node.operator.moves or call.draws:
+        return False
+    behind = (eager.upstream[source[0]] for source in node.sources if source)
+    return any(bits and not bits & right for bits in behind)
+
+
 def of_graph(recording: Recording, call: Call, verdicts: Collection[Compared]) -> Cause:
     """For a compiled graph that finite differences have shown to be wrong. Its eager run drew other dropout masks."""
-    region, details = (
-        call.node.kernel and call.node.kernel.region,
-        ["its backward is not the derivative of its forward"],
-    )
+    region = call.node.kernel and call.node.kernel.region
+    details = [NOT_THE_DERIVATIVE]
     incoming = {i: uniform(each, i) for i, each in enumerate(region.outputs) if each.requires_grad} if region else {}
     eager = region and attempt(lambda: region.record_backward(incoming, {}))
     if not (region and eager):
         return cause_at(call.node, [*details, "it could not be narrowed to one operator"])
-    right = [name for v in verdicts if not v.kind for name in recording.nearest(call.node.sources[int(v.parameter)])]
+    sources = (call.node.sources[int(each.parameter)] for each in verdicts if not each.kind)
+    right = [name for source in sources for name in recording.nearest(source)]
     return narrowed(call.node, region, eager, right, details)
 
 

@@ -42,12 +42,13 @@ def _name_of(function: Callable[..., Any] | None) -> str:
     if private.is_library_operator(function):
         return "torch.ops." + private.qualified_name(function).replace("::", ".")
     path = torch.overrides.resolve_name(function) or ""
-    if not path.startswith("torch."):
-        path = f"torch.{name}" if getattr(torch, name, None) is function else path
-        path = f"torch._C._nn.{name}" if private.is_nn_builtin(name, function) else path
-    if not path.startswith("torch."):
-        raise NotCheckable(f"{name} is not part of torch, so no script can call it without your code")
-    return path
+    if path.startswith("torch."):
+        return path
+    if private.is_nn_builtin(name, function):
+        return f"torch._C._nn.{name}"
+    if getattr(torch, name, None) is function:
+        return f"torch.{name}"
+    raise NotCheckable(f"{name} is not part of torch, so no script can call it without your code")
 
 
 def literal(value: Any, inputs: Sequence[str]) -> str:
@@ -57,7 +58,9 @@ def literal(value: Any, inputs: Sequence[str]) -> str:
         return literal(value.tolist(), inputs)
     if isinstance(value, tuple | list):
         items = ", ".join(literal(item, inputs) for item in value)
-        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+        if isinstance(value, list):
+            return f"[{items}]"
+        return f"({items},)" if len(value) == 1 else f"({items})"
     if isinstance(value, slice):
         return f"slice{literal((value.start, value.stop, value.step), inputs)}"
     if isinstance(value, torch.device):

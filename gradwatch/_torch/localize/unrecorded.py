@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -46,8 +45,7 @@ def explain_nan(model: Model, names: list[str], parts: Sequence[MicroBatch], is_
         except NotCheckable as error:
             return Finding(unmeasured(names), Cause(details=(f"it could not be looked for: {error}",)))
         if found:
-            cause = found[0].cause
-            return replace(found[0], cause=replace(cause, details=cause.details + (_LATE,) * is_late))
+            return found[0].with_detail(_LATE) if is_late else found[0]
     if not parts:
         return Finding(unmeasured(names), Cause(details=(_NO_CALLABLE,)))
     detail = "an eager run of this rank's step is finite: suspect compiled code, overflow, another rank or the hardware"
@@ -86,11 +84,10 @@ def explain_spike(model: Model, live: LocalNorms, parts: Sequence[MicroBatch]) -
     total = math.hypot(*again.values())
     if not parts or math.hypot(*norms.values()) <= MARGIN * total:
         return None
+    gaps = {name: Gap(norm, again[name], norm - again[name]) for name, norm in norms.items()}
     faults = [
-        Fault(
-            name, "repeat", Gap(norm, again[name], norm - again[name]), allowance=FLOOR, kind="scale", persistent=False
-        )
-        for name, norm in norms.items()
-        if norm > max(MARGIN * again[name], total / 10)
+        Fault(name, "repeat", gap, allowance=FLOOR, kind="scale", persistent=False)
+        for name, gap in gaps.items()
+        if gap.norm > max(MARGIN * gap.reference_norm, total / 10)
     ]
     return Finding(faults, Cause(details=("the gradient norm spiked in training, and not when the step ran again",)))

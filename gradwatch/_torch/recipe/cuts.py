@@ -73,7 +73,9 @@ class Cuts:
             return
         if carriers and not (cuts and all(isinstance(each, nn.Parameter) for each in carriers)):
             cuts += _cut(nodes, name, carriers)
-        for output in outputs if cuts else ():
+        if not cuts:
+            return
+        for output in outputs:
             # `swap_tensors` refuses a parameter or a buffer that has a weak reference.
             is_new = not any(output is each for each in inputs)
             if is_new or (name in SUMS and output.dim() == 0 and not isinstance(output, nn.Parameter)):
@@ -81,7 +83,10 @@ class Cuts:
 
     def see_number(self, nodes: Nodes, tensor: Tensor, number: Any) -> None:
         is_distinctive = type(number) is float and not (1024 * number).is_integer()
-        if is_distinctive and (cuts := self._of(tensor) if is_detached(tensor) else _cut(nodes, "item", [tensor])):
+        if not is_distinctive:
+            return
+        cuts = self._of(tensor) if is_detached(tensor) else _cut(nodes, "item", [tensor])
+        if cuts:
             self._numbers[number] = cuts
 
     def _join(self, nodes: Nodes, name: str, cuts: tuple[Cut, ...], value: Tensor, output: Tensor) -> None:

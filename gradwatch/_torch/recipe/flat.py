@@ -26,7 +26,8 @@ def why_flat(node: Node, args: Any, kwargs: Any, inputs: list[Tensor]) -> str | 
     if name in _ALONG and first.dim():
         place, default = _ALONG[name]
         dim = argument(place, args, kwargs)
-        if isinstance(dim := default if dim is None else dim, int) and first.shape[dim] == 1:
+        dim = default if dim is None else dim
+        if isinstance(dim, int) and first.shape[dim] == 1:
             return f"it normalizes a single value (dimension {dim} of {list(first.shape)}). Normalize before selecting"
     if name == "cross_entropy" and first.dim() > 1 and first.shape[1] == 1:
         return "it has a single class. Use binary_cross_entropy_with_logits"

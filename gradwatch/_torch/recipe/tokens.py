@@ -90,7 +90,8 @@ class Tokens:
                 self._seen[each] = True
                 self._integers.append(Ids(each.clone()))
         if integers and _is_lookup(operator, args) and integers[0].dim() <= 2:
-            self._lookups.append(lookup := Ids(integers[0].clone()))
+            lookup = Ids(integers[0].clone())
+            self._lookups.append(lookup)
             self._follow([lookup], output)
         elif integers and output.grad_fn and (dim := _class_dim(operator, args, kwargs, inputs)) is not None:
             ignored = operators.argument((4, "ignore_index"), args, kwargs, -100)
@@ -148,9 +149,8 @@ class Tokens:
         shape = loss.alignment.tokens.shape
         fitting = [each for each in candidates if each.tensor.shape == loss.lookup.tensor.shape]
         shared = [each for each in candidates if each.tensor.squeeze().shape == shape[1:]]
-        return [loss.by_row(each.values) for each in fitting] + [
-            np.broadcast_to(each.values.reshape(1, -1), shape) for each in shared
-        ]
+        broadcast = [np.broadcast_to(each.values.reshape(1, -1), shape) for each in shared]
+        return [*(loss.by_row(each.values) for each in fitting), *broadcast]
 
 
 def distance_from_next(loss: TokenLoss) -> int:
