@@ -22,7 +22,8 @@ Value = TypeVar("Value", covariant=True)
 TRACED_UPDATES = 3
 MOST_TRACES = 8  # a loop may go back to a checkpoint any number of times
 MOST_ACTIVATIONS = 2500  # in one update
-MOST_CALLS = 200_000  # as in a rollout with gradients on
+MOST_CALLS = 200_000
+MOST_FORWARDS = 256  # of one outermost module without a backward pass, as in a validation with gradients on
 MOST_INPUTS = 32
 REMEMBERED = 8  # activations
 
@@ -92,7 +93,10 @@ class Tracer:
         self._step: int | None = None
         self._update = TracedUpdate()
         """The one whose passes run. It joins the trace at its first optimizer."""
+        self.has_given_up = False
+        """On the rest of this update's calls of modules."""
         self._calls = 0
+        self._forwards: Counter[str] = Counter()
         self._losses: list[Later[float]] = []
         self._ordinals: Counter[tuple[str, bool]] = Counter()
         self._readings: dict[Hashable, tuple[Later[Sketch], Later[Sketch]]] = {}
@@ -131,7 +135,10 @@ class Tracer:
             return False
         if self._has_stepped():
             self._start_update()
-        return self.is_listening and self._calls <= MOST_CALLS
+        return self.is_listening
+
+    def follows_calls(self) -> bool:
+        return self.follows_passes() and not self.has_given_up
 
     def _has_stepped(self) -> bool:
         return bool(self._trace.updates) and self._trace.updates[-1] is self._update
@@ -139,7 +146,9 @@ class Tracer:
     def _start_update(self) -> None:
         self.is_listening = len(self._trace.updates) < TRACED_UPDATES
         self._update = TracedUpdate()
+        self.has_given_up = False
         self._calls = 0
+        self._forwards.clear()
         self._losses = []
         self._ordinals.clear()
 
@@ -152,6 +161,9 @@ class Tracer:
             update.random_state = random_state
         if not module:
             self._ordinals.clear()
+        self._forwards[module] += 1
+        self.has_given_up |= self._forwards[module] > MOST_FORWARDS
+        update.is_cut_short |= self.has_given_up
 
     def note_rows(self, module: str, rows: Callable[[], Later[Rows]]) -> None:
         place = f"inputs of {module}", True
@@ -163,7 +175,8 @@ class Tracer:
 
     def _has_room(self, is_full: bool) -> bool:
         self._calls += 1
-        has_room = not is_full and self._calls <= MOST_CALLS
+        self.has_given_up |= self._calls > MOST_CALLS
+        has_room = not (is_full or self.has_given_up)
         self._update.is_cut_short |= not has_room
         return has_room
 
@@ -213,7 +226,9 @@ class Tracer:
             update.locations.setdefault("loss", self.users_line())
             update.last_random_state = random_state
         update.passes += 1
-        self._losses += losses if self._has_room(False) else ()
+        if len(self._losses) < MOST_CALLS:
+            self._losses += losses
+        self._forwards.clear()
         self._ordinals.clear()
         self._readings.clear()
 

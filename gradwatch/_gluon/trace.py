@@ -124,7 +124,7 @@ class GluonTracer:
             return proceed()
         arrays.settle(given)  # unguarded: the time and any error are training's own
         with self._tracer.guard():
-            if self._tracer.follows_passes():
+            if self._tracer.follows_calls():
                 self._before_call(name, given)
         self._calls += 1
         calls = self._calls
@@ -135,7 +135,7 @@ class GluonTracer:
             self._depth -= 1
         outputs = arrays.settle(_arrays_in(result))
         with self._tracer.guard():
-            if self._tracer.follows_passes() and outputs:
+            if self._tracer.follows_calls() and outputs:
                 self._after_call(name, block, outputs, is_leaf=calls == self._calls)
         return result
 

@@ -13,6 +13,7 @@ from compared_jobs import Net, batches, cross_entropy, place_of, run, setting
 from torch import nn
 
 import gradwatch
+from gradwatch._core.tracer import MOST_FORWARDS
 from gradwatch._numerics.sketch import Sketch
 from gradwatch._reporting import traces
 from gradwatch._reporting.folders import open_folder
@@ -117,6 +118,22 @@ def test_nothing_is_compiled_again_or_broken_up():
     loss = torch.compile(lambda model, x: model(x).square().mean(), backend=backend, fullgraph=True)
     run(build=lambda: Calling(4, 4), loss=loss, data=torch.randn(6, 5, 4), steps=6)
     assert len(graphs) == 1
+
+
+def test_a_long_validation_with_gradients_on_is_not_traced_to_its_end():
+    model = nn.Linear(64, 64)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    inputs = torch.randn(32, 64)
+    with gradwatch.watch(model, optimizer, log_dir="run", every_n_steps=100):
+        for validation_batches in (0, 2 * MOST_FORWARDS, 0):
+            for _ in range(validation_batches):
+                model(inputs)
+            assert (vars(nn.Module)["_compiled_call_impl"] is None) == bool(validation_batches)
+            model(inputs).square().mean().backward()
+            optimizer.step()
+    updates = trace_in("run").updates
+    assert [each.is_cut_short for each in updates] == [False, True, False]
+    assert all(each.activations and each.passes == 1 for each in updates)
 
 
 def test_a_freed_weight_is_not_read():

@@ -63,7 +63,10 @@ class TraceFollower(Follower):
         self._tracer.begin_step(step)
         if self._gathering:
             self._gathering.poll()
-        if self._tracer.is_listening:
+        self._start()
+
+    def _start(self) -> None:
+        if self._tracer.is_listening and not self._stop_listening:
             self._stop_listening = calls.listen(self)
 
     def _stop(self) -> None:
@@ -77,6 +80,8 @@ class TraceFollower(Follower):
         if self._tracer.is_listening and (self._running or torch.is_grad_enabled()) and os.getpid() == self._process:
             with unseen(), self._tracer.guard():
                 name = self._before_call(module, arguments)
+                if self._tracer.has_given_up:
+                    self._stop()
         if name is None:
             return proceed()
         self._running.append(name)
@@ -86,7 +91,7 @@ class TraceFollower(Follower):
             self._running.pop()
         with unseen(), self._tracer.guard():
             self._has_left_data = self._has_left_data or next(module.parameters(), None) is not None
-            if self._tracer.follows_passes():
+            if self._tracer.follows_calls():
                 location = self._tracer.definition_of(type(module), "forward")
                 self._note(name, False, result, location)
                 if location and not self._running and _has_loss(result):
@@ -99,7 +104,7 @@ class TraceFollower(Follower):
             self._names = self.model.module_names()
             self._devices = devices.accelerators(self.model.parameters().values())
         name = self._names.get(id(module), self._names.get(id(_wrapped_by(module))))
-        if name is None or self._running[-1:] == [name] or not self._tracer.follows_passes():
+        if name is None or self._running[-1:] == [name] or not self._tracer.follows_calls():
             return None
         if not self._running:
             self._note_inputs(name, arguments)
@@ -111,7 +116,7 @@ class TraceFollower(Follower):
         if self._tracer.is_listening and torch.is_grad_enabled() and os.getpid() == self._process:
             with unseen(), self._tracer.guard():
                 self._seen["compiled"] = True
-                if not self._running and self._tracer.follows_passes():
+                if not self._running and self._tracer.follows_calls():
                     self._note_inputs("compiled code", arguments)
 
     def _note_inputs(self, name: str, arguments: Any) -> None:
@@ -186,6 +191,7 @@ class TraceFollower(Follower):
         if self._tracer.is_listening:
             with unseen(), self._tracer.guard():
                 self._tracer.after_update(*self._factors)
+                self._start()
 
     def close(self) -> None:
         self._stop()
