@@ -38,8 +38,8 @@ class BatchHistory:
     """It hashes ever fewer steps as a run goes on, and all of them just after a resume, so a replay meets some."""
 
     def __init__(self, open_epochs: Callable[[], set[Epoch]]) -> None:
-        self.examined: str | None = None
-        """Once known, for the table of what was examined."""
+        self.examined: dict[str, str] = {}
+        """As `Result.examined`."""
         self._open_epochs = open_epochs
         self._epochs_at_first_repeat: set[Epoch] = set()
         self._steps: dict[int, int] = {}
@@ -69,7 +69,10 @@ class BatchHistory:
             self._first_step = step
         if self._is_resumed:
             self._is_resumed = False
-            self._after_resume = range(step, step + (REPEATS + 1) * self._spacing_at(step))
+            spacing = self._spacing_at(step)
+            self._after_resume = range(step, step + (REPEATS + 1) * spacing)
+            if spacing > 1:
+                self.examined["short_replay"] = f"one that goes back under {REPEATS * spacing} steps may not show"
         is_reused = batch == self._last  # as in PPO, or by a GAN's critic
         self._last = batch
         if len(self._repeats) >= REPEATS or is_reused:
@@ -81,7 +84,7 @@ class BatchHistory:
             return self._judge() if len(self._repeats) == REPEATS else None
         self._keep(step, batch)
         if self._after_resume and step >= self._after_resume[-1] and not self._repeats:
-            self.examined = RULED_OUT
+            self.examined["repeated_data"] = RULED_OUT
         return None
 
     def _keep(self, step: int, batch: int) -> None:
@@ -98,7 +101,7 @@ class BatchHistory:
             return None
         resumed_at = self._after_resume.start
         if resumed_at - lag < (self._first_step or 0) or self._is_whole_epochs(lag):
-            self.examined = RULED_OUT  # the data has come to its end
+            self.examined["repeated_data"] = RULED_OUT  # the data has come to its end
             return None
         text = (
             f"after the resume at step {resumed_at}, the model got the same inputs at steps "
@@ -125,11 +128,12 @@ class BatchHistory:
 
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
         if not (state and state["hashes"]):
-            self.examined = "the checkpoint has no record of earlier batches"
+            self.examined["repeated_data"] = "the checkpoint has no record of earlier batches"
             return
         self._steps = dict(zip(state["hashes"], state["steps"], strict=True))
         self._spacing = state["spacing"]
         self._first_step = state["first_step"]
         self._repeats = [(step, earlier) for step, earlier in state["repeats"]]
         self._is_resumed = True
-        self.examined = "the run repeats its batches in any case" if self._repeats else "too few new batches followed"
+        reason = "the run repeats its batches in any case" if self._repeats else "too few new batches followed"
+        self.examined["repeated_data"] = reason

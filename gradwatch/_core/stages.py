@@ -33,6 +33,7 @@ STAGES = {
     "data": [
         Mistake("same_data", "ranks with identical inputs", _ONE_PROCESS),
         Mistake("repeated_data", "a resume that replays identical inputs", _NO_RESUME),
+        Mistake("short_replay", "a short replay", None),
     ],
     "objective": [
         Mistake("future_leak", "a position that sees its target"),

@@ -146,8 +146,8 @@ class Recipe:
             self._unread = None
             if notice := self._history.note(step, hash_of([arrays.flat(each).tolist() for each in samples])):
                 self._unsaid.append(notice)
-        if self._history.examined is not None:
-            self._monitor.note_examined({"repeated_data": self._history.examined})
+        if self._history.examined:
+            self._monitor.note_examined(self._history.examined)
 
     def _judge_mode(self, step: int) -> Iterator[Notice]:
         if self._was_training:

@@ -25,7 +25,13 @@ def test_a_replay(length, back):
     _, (notice,) = resumed(length, hash, lambda step: step - back)
     assert f"went back by {back} steps" in notice
     history, notices = resumed(length, hash, hash)
-    assert not notices and history.examined == ""
+    assert not notices and history.examined["repeated_data"] == ""
+
+
+def test_the_shortest_replay_that_would_show_is_stated():
+    assert "short_replay" not in resumed(20, hash, hash)[0].examined
+    history, notices = resumed(3001, hash, lambda step: step - 20)
+    assert not notices and "under 48 steps" in history.examined["short_replay"]
 
 
 @pytest.mark.parametrize("epoch", [7, 149, 1001, 2950, 3002, 3010])

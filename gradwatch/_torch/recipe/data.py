@@ -97,8 +97,8 @@ class Data(RecipeFollower):
                 self._batches.append(batch)
             if notice := self._history.note(step, batch):
                 self.unsaid.append(notice)
-        if self._history.examined is not None:
-            self.monitor.note_examined({"repeated_data": self._history.examined})
+        if self._history.examined:
+            self.monitor.note_examined(self._history.examined)
 
     def suspect(self, update: "Update") -> list[Notice]:
         self._updates += 1
