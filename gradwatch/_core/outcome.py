@@ -132,16 +132,19 @@ def _severity(verdict: Compared) -> tuple[int, bool, float]:
 
 
 def _precision_loss(verdicts: Iterable[Compared], step: int) -> Iterator[Notice]:
-    """One notice for each operator that is known to lose the digits, and one for the rest."""
+    """One notice for each operator that is known to lose the digits, and one for the rest.
+
+    A place may be empty, name an operator, or go on to say why. Of those, a parameter needs only the closest.
+    """
     by_place: dict[str, list[Passed]] = {}
     for each in verdicts:
         is_noteworthy = NOTEWORTHY_PRECISION_LOSS < each.gap.error < ONLY_ROUNDING
         if isinstance(each, Passed) and each.precision_loss and is_noteworthy:
             by_place.setdefault(each.detail, []).append(each)
-    named = {each.parameter for place, lossy in by_place.items() if place for each in lossy}
     for place, lossy in by_place.items():
         names = list(dict.fromkeys(each.parameter for each in lossy))
-        if not place and named.issuperset(names):
+        closer = (other for other in by_place if other != place and other.startswith(place))
+        if {each.parameter for other in closer for each in by_place[other]}.issuperset(names):
             continue
         worst = max(lossy, key=lambda verdict: verdict.gap.error)
         origin = f"in {place}" if place else "from 16 bits or a saturated sigmoid, tanh or softmax"

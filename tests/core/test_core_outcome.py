@@ -98,6 +98,14 @@ def test_a_comparison_with_the_same_kernels_covers_nothing():
     assert outcome.coverage.share == 0 and all('Add "float64"' in reason for reason in missing(outcome).values())
 
 
+def test_one_loss_of_precision_is_said_once_in_its_closest_words():
+    places = ["", "sum (a.py:1)", "sum (a.py:1), a sum that is kept in 16 bits"]
+    (notice,) = concluded(
+        Result([replace(right("w", 0.3), precision_loss=True, detail=each) for each in places])
+    ).notices
+    assert places[-1] in notice
+
+
 @pytest.mark.parametrize(("error", "codes"), [(0.05, []), (0.3, ["precision_loss"]), (50, [])])
 def test_only_a_noteworthy_loss_of_precision_is_a_suspicion(error, codes):
     outcome = concluded(Result([replace(right("w", error), precision_loss=True)]))

@@ -13,12 +13,12 @@ from gradwatch._numerics.verdict import Compared, Fault, Passed, excused
 from gradwatch._torch.aten import residuals, tiles
 from gradwatch._torch.aten.call import AtenCall
 from gradwatch._torch.aten.rules import rule_for
-from gradwatch._torch.tensors import copy_of, is_inexact, uniform
+from gradwatch._torch.tensors import copy_of, is_inexact, relative_distance, uniform
 
 NARROW_SUM = "a sum that is kept in 16 bits"
 MOST_ROLLS = 8
 FEW_NUMBERS = 256
-PARTS = (8, 64)  # a sum is split into so many; into more only if that helped, or if the sum has stopped growing
+PARTS = (8, 64)  # a sum is split into so many; into more only if that changed it, or if the sum has stopped growing
 
 
 def confirm(call: AtenCall, path: str, unit: float, home: torch.device, device: torch.device) -> dict[int, Compared]:
@@ -71,12 +71,14 @@ def _as_narrow_sum(call: AtenCall, fault: Fault, device: torch.device) -> Compar
     error = fault.gap.error
     for count in PARTS:
         outputs = list(call.outputs)
-        outputs[index] = _summed_in_parts(call, name, index, count)
+        outputs[index] = total = _summed_in_parts(call, name, index, count)
         rest = _judged(replace(call, outputs=outputs), fault.path, fault.unit, device)[index]
-        has_helped = rest.gap.error < 0.7 * error
-        if isinstance(rest, Passed) or not (has_helped or error > PRECISION_LOSS_LIMIT):
+        if isinstance(rest, Passed) and rest.gap.error <= error / 2:
             break
-        error = rest.gap.error
+        # A wrong kernel gives the same result in parts. A narrow sum gives another, though by chance no better one.
+        has_changed = relative_distance(total, call.outputs[index]) > 0.3 * error  # type: ignore[arg-type]
+        if not ((has_changed and rest.gap.error < 2 * error) or error > PRECISION_LOSS_LIMIT):
+            break
     if rest.gap.error > fault.gap.error / 2:
         return None
     if fault.gap.error > PRECISION_LOSS_LIMIT > MARGIN * fault.noise:  # else the true sum is nearly zero

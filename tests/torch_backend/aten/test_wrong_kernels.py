@@ -221,3 +221,14 @@ def test_grid_sampling_is_healthy_where_rounding_picks_another_pixel(mode, dtype
     model = nn.ParameterList([torch.randn(2, 3, 5, 20), torch.rand(2, 30, 30, 2) * 2 - 1]).to(dtype)
     report = gradwatch.check(model, lambda m, _: F.grid_sample(*m, mode, align_corners=False).float().sin().sum(), None)
     assert not report.alerts, str(report)
+
+
+@pytest.mark.parametrize("seed", [0, 4])
+def test_a_narrow_sum_that_eight_parts_hardly_improve_is_no_alert(seed):
+    """Its terms differ widely in size and cancel, so its error of some 5% falls only slowly."""
+    torch.manual_seed(seed)
+    model = nn.LayerNorm(8, bias=False).bfloat16()
+    x = torch.randn(12800, 8).bfloat16()
+    weights = (1.5 * torch.randn(12800, 1)).exp() * torch.randn(12800, 8)
+    report = gradwatch.check(model, lambda m, b: (m(b).float() * weights).sum(), x)
+    assert not report.alerts, str(report)
