@@ -1,6 +1,5 @@
 """For `gradwatch run`: finds the net behind each of a script's Trainers, and watches it."""
 
-import gc
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -9,6 +8,7 @@ from typing import Any
 import mxnet as mx
 
 from gradwatch._core.errors import NotCheckable
+from gradwatch._core.instances import instances_of
 from gradwatch._core.patch import patch
 from gradwatch._core.replaying import is_replaying
 from gradwatch._core.runs import Origin, Run, Runs
@@ -66,7 +66,7 @@ class Discovery:
 
 def _net_of(parameters: set[Parameter]) -> Block:
     """The outermost blocks that hold any of them, as one."""
-    blocks = [each for each in gc.get_objects() if issubclass(type(each), mx.gluon.Block) and "_children" in vars(each)]
+    blocks = [each for each in instances_of(mx.gluon.Block) if private.is_constructed(each)]
     inner = {id(each) for block in blocks for each in private.blocks_in(block)[1:]}
     outermost = [(block, set(private.parameters_of(block).values())) for block in blocks if id(block) not in inner]
     roots = []

@@ -25,12 +25,13 @@ class Idleness:
         self._others = self._other_updates()
 
     def stepped(self) -> None:
-        self._passes, self._has_stepped = 0, True
+        self._passes = 0
+        self._has_stepped = True
 
     def passed(self) -> None:
         """Called for each pass through the net that gradwatch sees."""
         self._passes += 1
-        if self._passes >= 8 and self._passes.bit_count() == 1:
+        if self._passes >= 8 and self._passes.bit_count() == 1:  # at powers of two, since looking takes time
             accumulates = any(parameter.grad_req == "add" for parameter in self._parameters)
             self._report(self._passes >= (LONG_ACCUMULATION if accumulates else LONG_STEP))
 

@@ -56,7 +56,8 @@ def trained_parameters(net: Block, trainer: Trainer, options: Options) -> tuple[
     """What the trainer updates, in the net's order, and the names among them that `params=` selects. Validates both."""
     if not isinstance(trainer, mx.gluon.Trainer):
         raise TypeError(f"a Gluon net is watched with its gluon.Trainer, not with {type(trainer).__name__}")
-    in_net, trained = private.parameters_of(net), dict.fromkeys(private.trained_by(trainer))
+    in_net = private.parameters_of(net)
+    trained = dict.fromkeys(private.trained_by(trainer))
     # The trainer may also update what is outside the net, such as a loss's own parameters.
     known = {**in_net, **{parameter.name: parameter for parameter in trained if parameter.name not in in_net}}
     parameters = {name: parameter for name, parameter in known.items() if parameter in trained}
@@ -79,7 +80,7 @@ class Step:
 
     phase: Phase = Phase.PASSES
     recorded: RecordedStep | None = None
-    heard: Sighted = field(default_factory=Sighted)
+    sighted: Sighted = field(default_factory=Sighted)
     """What took part in the passes that were checked."""
     action: Action = Action.CONTINUE
     sampled: Update | None = None
@@ -111,8 +112,9 @@ class GluonWatch(Watch):
         self._sightings = Sightings()
         self._idleness = Idleness(trainer, parameters.values(), self._monitor)
         self._statistics = Statistics(private.parameters_of(net)) if options.response("nonfinite") == "skip" else None
-        self._acts_on_norms = options.rerun_spikes or options.response("nonfinite") != "warn"
-        self._acts_on_norms |= any(map(options.acts_on, SUSPICIONS))
+        self._acts_on_norms = (
+            options.rerun_spikes or options.response("nonfinite") != "warn" or any(map(options.acts_on, SUSPICIONS))
+        )
         self._may_rerun = True
         self._views: dict[int, HostView] = {}
         self._late: tuple[int, Reading] | None = None
@@ -170,7 +172,7 @@ class GluonWatch(Watch):
     def _after_checked_pass(self) -> None:
         current = self._current
         if current.recorded and not current.recorded.checked.is_full:
-            current.heard.add(self._sightings.take())
+            current.sighted.add(self._sightings.take())
         if not self._batches.kept:
             self._idleness.passed()
 
@@ -282,7 +284,7 @@ class GluonWatch(Watch):
             self._log.note(number, norms.norms, is_checked)
             with_gradient = list(compress(norms.parameters, norms.norms)) if recorded else []
             if recorded and (recorded.checked.passes or recorded.unrecorded(with_gradient)):
-                self._pending.append(recorded.conclude(number, self._rank, with_gradient, self._batches.kept, found))
+                self._pending.append(recorded.outcome(number, self._rank, with_gradient, self._batches.kept, found))
                 self._sample_update(recorded)
             else:  # as when `step` is tried again, or there is no gradient: a check that was due stays due
                 recorded = None
@@ -303,11 +305,22 @@ class GluonWatch(Watch):
             return None
         cause = None if reading.is_current else Cause(details=(_FOUND_LATE,))
         if recorded:
-            self._may_rerun &= not recorded.recorder.kernel_draws
+            if recorded.recorder.kernel_draws:
+                self._may_rerun = False
             cause = recorded.cause_of_nan
-        batches = self._batches if self._may_rerun and reading.is_current else None
-        values = norms, reading.present, reading.scale, total, broken, batches, cause
-        return Norms(number, watched.net, watched.trainer, watched.parameters, *values)
+        return Norms(
+            step=number,
+            net=watched.net,
+            trainer=watched.trainer,
+            parameters=watched.parameters,
+            norms=norms,
+            present=reading.present,
+            scale=reading.scale,
+            total=total,
+            broken=broken,
+            batches=self._batches if self._may_rerun and reading.is_current else None,
+            known_cause=cause,
+        )
 
     def _note(self, sighted: Sighted, is_checked: bool) -> None:
         if sighted.operations:
@@ -321,7 +334,7 @@ class GluonWatch(Watch):
 
     def _sample_update(self, recorded: RecordedStep) -> None:
         watched = self._watched
-        if watched.checks.take(Update, recorded.checked.request):
+        if watched.checks.would_use(Update, recorded.checked.request):
             wanted = self._rotation.choose(watched.trainable(), watched.parameters)
             self._current.sampled = Update(watched.net, watched.trainer, wanted)
 
@@ -367,7 +380,7 @@ class GluonWatch(Watch):
             self._current = Step()
             # What ran after a checked step's last backward pass, such as validation, gave this update no gradient.
             self._note(self._sightings.take(), is_checked=bool(ended.recorded and ended.recorded.is_whole))
-            self._note(ended.heard, is_checked=bool(ended.recorded and ended.recorded.has_passes))
+            self._note(ended.sighted, is_checked=bool(ended.recorded and ended.recorded.has_passes))
             self._step = next_number
             self._batches.clear()
             if ended.recorded:

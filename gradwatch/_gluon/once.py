@@ -28,7 +28,8 @@ def check(model: Block, loss_fn: LossFunction, batch: Any, options: Options, bun
     step = CheckedStep(checks, Request(options, names))
     # Some kernels overwrite where they should add, which only a second backward pass shows.
     times = 2 if any(parameters[name].grad_req == "add" for name in names) else 1
-    own, result = micro_batch_of(model, loss_fn, batch), step.result
+    own = micro_batch_of(model, loss_fn, batch)
+    result = step.result
 
     def work() -> None:
         try:

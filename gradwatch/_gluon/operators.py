@@ -80,7 +80,9 @@ def has(operator: str, trait: Trait) -> bool:
 def takes_gradient(operator: str, position: int) -> bool:
     if has(operator, Trait.LOOKUP):
         return position == 1
-    return position < 3 if has(operator, Trait.STATISTICS) else position == 0 or not has(operator, Trait.INDEXED)
+    if has(operator, Trait.STATISTICS):
+        return position < 3
+    return position == 0 or not has(operator, Trait.INDEXED)
 
 
 def is_held(operator: str, attributes: Mapping[str, str]) -> bool:

@@ -95,7 +95,7 @@ class RecordedStep:
             if name not in self.checked.trained and (is_own or name not in self._left_over)
         ]
 
-    def conclude(
+    def outcome(
         self, number: int, rank: int | None, with_gradient: Sequence[str], batches: Sequence[MicroBatch], found: Result
     ) -> Outcome:
         """`found` is what the sentinel has to add."""

@@ -149,7 +149,8 @@ class GluonTracer:
         self._note(name, True, given, None)
 
     def _after_call(self, name: str, block: Block, outputs: list[Array], is_leaf: bool) -> None:
-        self._has_left_data = self._has_left_data or bool(private.parameters_of(block))
+        if not self._has_left_data:
+            self._has_left_data = bool(private.parameters_of(block))
         if is_leaf and mx.autograd.is_training() and any(map(private.dropout_rate, private.blocks_in(block))):
             self._random_state = zlib.crc32(arrays.flat(outputs[0]).tobytes(), self._random_state)
         method = "hybrid_forward" if isinstance(block, mx.gluon.HybridBlock) else "forward"
@@ -175,19 +176,20 @@ class GluonTracer:
         with self._tracer.guard():
             names = private.structural_names(self._net)
             trained = private.trained_by(self._trainer)
-            weights = {
-                each: _Values(held[:1])
-                for each in (*names, *trained)
-                if (held := _arrays_in(private.weight_arrays(each))) and not private.is_statistic(each)
-            }
+            weights = {}
+            for parameter in (*names, *trained):
+                held = _arrays_in(private.weight_arrays(parameter))
+                if held and not private.is_statistic(parameter):
+                    weights[parameter] = _Values(held[:1])
             if self._tracer.wants_weights:
                 self._note_model({names.get(each, each.name): values for each, values in weights.items()})
-            parameters = [
-                Stepped(names.get(each, each.name), self._settings_of(each), weights[each], _Values(gradients))
-                for each in trained
-                if each in weights and (gradients := _arrays_in(private.gradient_arrays(each)))
-            ]
-            self._tracer.before_update(step, parameters, 0.0, has_kinks=True)  # its operators are not seen
+            stepped = []
+            for parameter in trained:
+                gradients = _arrays_in(private.gradient_arrays(parameter))
+                if gradients and parameter in weights:
+                    name = names.get(parameter, parameter.name)
+                    stepped.append(Stepped(name, self._settings_of(parameter), weights[parameter], _Values(gradients)))
+            self._tracer.before_update(step, stepped, 0.0, has_kinks=True)  # its operators are not seen
 
     def _note_model(self, weights: dict[str, _Values]) -> None:
         contexts = [array.context for array in private.weight_arrays(private.trained_by(self._trainer)[0])]

@@ -22,13 +22,13 @@ CHECK_SECONDS = 0.25
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    conclude = RecordedStep.conclude
+    outcome = RecordedStep.outcome
 
     def at_a_cost(*arguments):
         clock.now += CHECK_SECONDS
-        return conclude(*arguments)
+        return outcome(*arguments)
 
-    monkeypatch.setattr(RecordedStep, "conclude", at_a_cost)
+    monkeypatch.setattr(RecordedStep, "outcome", at_a_cost)
     monkeypatch.setattr(monitor, "Schedule", partial(Schedule, clock=clock))
     return clock
 

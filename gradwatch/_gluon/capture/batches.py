@@ -41,7 +41,9 @@ class Batches:
         self.kept = [each for each in self.kept if each is not micro_batch]
 
     def clear(self) -> None:
-        self.kept, self.losses, self.is_partial = [], [], False
+        self.kept = []
+        self.losses = []
+        self.is_partial = False
 
     def backward_from(self, heads: Sequence[Array], is_weighted: bool) -> None:
         others = [loss for loss in self.losses if not any(loss is head for head in heads)]
@@ -51,7 +53,8 @@ class Batches:
 
 def follow_backward(batches: Batches) -> Callable[[], object]:
     """Tells `batches` of this thread's backward passes, until the returned function is called or it is freed."""
-    reference, thread = weakref.ref(batches), threading.get_ident()
+    reference = weakref.ref(batches)
+    thread = threading.get_ident()
 
     def backward(run: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if threading.get_ident() == thread and (alive := reference()):

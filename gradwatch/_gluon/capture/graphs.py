@@ -60,10 +60,8 @@ class HybridGraph:
     ) -> tuple[list[Call], list[Value], int]:
         """The calls of one run, the values that it returns, and about how many numbers it computes."""
         parameters = {value for value, flag in zip(inputs, self._is_parameter, strict=True) if flag}
-        region, rows = (
-            Region(self.block.name or type(self.block).__name__, self._flags, parameters),
-            self._json["node_row_ptr"],
-        )
+        region = Region(self.block.name or type(self.block).__name__, self._flags, parameters)
+        rows = self._json["node_row_ptr"]  # where each node's outputs begin, among those of all nodes
         outputs = {node: [value] for node, value in zip(self._json["arg_nodes"], inputs, strict=True)}
         owners = sorted(private.blocks_in(self.block), key=lambda block: -len(block.prefix))
         calls: dict[int, Call] = {}
@@ -118,12 +116,16 @@ def _symbol(calls: Sequence[Call], outputs: Sequence[Value]) -> tuple[Symbol, di
     for call in calls:
         for value in call.inputs:
             if value not in entries:
-                entries[value], variables[f"in{len(nodes)}"] = [len(nodes), 0, 0], value
-                nodes.append({"op": "null", "name": f"in{len(nodes)}", "inputs": []})
-        node = {"op": call.operator, "name": f"op{len(nodes)}", "attrs": dict(call.attributes)}
-        bodies = {"subgraphs": [_untyped(body) for body in call.subgraphs]} if call.subgraphs else {}
+                name = f"in{len(nodes)}"
+                entries[value] = [len(nodes), 0, 0]
+                variables[name] = value
+                nodes.append({"op": "null", "name": name, "inputs": []})
+        node: dict[str, Any] = {"op": call.operator, "name": f"op{len(nodes)}", "attrs": dict(call.attributes)}
+        if call.subgraphs:
+            node["subgraphs"] = [_untyped(body) for body in call.subgraphs]
+        node["inputs"] = [entries[value] for value in call.inputs]
         entries.update({value: [len(nodes), position, 0] for position, value in enumerate(call.outputs)})
-        nodes.append({**node, **bodies, "inputs": [entries[value] for value in call.inputs]})
+        nodes.append(node)
     arguments = [index for index, node in enumerate(nodes) if node["op"] == "null"]
     graph = {"nodes": nodes, "arg_nodes": arguments, "heads": [entries[value] for value in outputs], "attrs": _FORMAT}
     return mx.sym.load_json(json.dumps(graph)), variables

@@ -71,7 +71,8 @@ class Rerun:
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
-        self.busy = self.inside_function = False
+        self.busy = False
+        self.inside_function = False
         self.rerun: Rerun | None = None
 
 
@@ -81,7 +82,8 @@ _everyone: weakref.WeakSet[Listener] = weakref.WeakSet()
 
 def listen(listener: Listener) -> Callable[[], object]:
     """Shows this thread's calls to `listener`, until the returned function is called or the listener is freed."""
-    undo, reference = ExitStack(), weakref.ref(listener)
+    undo = ExitStack()
+    reference = weakref.ref(listener)
     undo.callback(patch(*private.OPERATOR_CALL, _operator))
     undo.callback(patch(*private.HYBRID_CALL, _hybrid_block))
     undo.callback(patch(mx.autograd.Function, "__call__", _function))
@@ -100,7 +102,9 @@ def _leave(listeners: weakref.WeakSet[Listener], reference: Callable[[], Listene
 
 @contextmanager
 def listening_to_rerun(listener: Listener, rerun: Rerun) -> Iterator[None]:
-    outer, _thread.rerun, stop = _thread.rerun, rerun, listen(listener)
+    stop = listen(listener)
+    outer = _thread.rerun
+    _thread.rerun = rerun
     try:
         yield
     finally:
@@ -193,15 +197,18 @@ def _hybrid_block(call: Any, block: Block, *arguments: Any) -> Any:
     def run(compiled: Any, *inputs: Array) -> Any:
         if not _is_recorded(inputs):
             return (graph.compile_showing({}) if _thread.rerun else compiled)(*inputs)
-        event, shown = Event("", inputs, _site(inputs[0]), graph=graph), {}
+        event = Event("", inputs, _site(inputs[0]), graph=graph)
+        shown = {}
         with _own_work():
             visible = graph.visible_draws(event.site)
             if _thread.rerun or (visible and graph.is_stateless):
-                compiled, shown = graph.compile_showing(visible), visible
+                compiled = graph.compile_showing(visible)
+                shown = visible
         with _announced(event):
             results = as_list(compiled(*inputs))
             own = len(results) - len(shown)
-            event.outputs, event.drawn = results[:own], dict(zip(shown, results[own:], strict=True))
+            event.outputs = results[:own]
+            event.drawn = dict(zip(shown, results[own:], strict=True))
         return event.outputs
 
     with private.graph_calls_through(block, run):

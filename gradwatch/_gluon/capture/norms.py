@@ -54,7 +54,9 @@ class Reading:
         self._on_host: list[tuple[int, HostView]] = []
         groups: dict[tuple[Any, Any], dict[Array, int]] = defaultdict(dict)
         for index, parameter in enumerate(self._parameters):
-            for buffer in private.gradient_arrays(parameter) if self.present[index] else ():
+            if not self.present[index]:
+                continue
+            for buffer in private.gradient_arrays(parameter):
                 if views is not None and (view := views.get(id(buffer)) or _host_view(buffer)):
                     self.views[id(buffer)] = view  # NumPy reads it in under half of MXNet's time
                     self._on_host.append((index, view))

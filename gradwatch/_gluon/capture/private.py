@@ -26,7 +26,8 @@ HYBRID_CALL = mx.gluon.HybridBlock, "_call_cached_op"
 PARAMETER_READ = mx.gluon.Parameter, "_check_and_get"
 EMPTY_ARRAY = mx.nd.utils, "_empty_ndarray"
 # Trainer.step calls these two in turn. With update_on_kvstore, the first one already changes the weights.
-REDUCE, UPDATE = "_allreduce_grads", "_update"
+REDUCE = "_allreduce_grads"
+UPDATE = "_update"
 
 _invoke = register._imperative_invoke
 _INVOKE_FLAGS = (False,) if mx.__version__.startswith("1.6") else (False, False)
@@ -36,7 +37,8 @@ class _Method:
     """A patched method of one object. A pickle or a deep copy of that object gets the plain method."""
 
     def __init__(self, patched: Callable[..., Any], original: Any) -> None:
-        self._patched, self._original = patched, original
+        self._patched = patched
+        self._original = original
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._patched(*args, **kwargs)
@@ -93,7 +95,8 @@ class HostView:
         address = ctypes.c_void_p()
         mx.base.check_call(mx.base._LIB.MXNDArrayGetData(self.array.handle, ctypes.byref(address)))
         if address.value != self._address or self._values is None:
-            dtype, self._address = np.dtype(self.array.dtype), address.value
+            self._address = address.value
+            dtype = np.dtype(self.array.dtype)
             size = math.prod(self.array.shape) * dtype.itemsize
             self._values = np.frombuffer((ctypes.c_char * size).from_address(address.value or 0), dtype)
         return self._values
@@ -142,6 +145,11 @@ def compile_graph(symbol: Symbol, flags: Sequence[tuple[str, Any]], is_parameter
     data = [index for index, flag in enumerate(is_parameter) if not flag]
     parameters = [index for index, flag in enumerate(is_parameter) if flag]
     return mx.nd.CachedOp(symbol, [("data_indices", data), ("param_indices", parameters), *flags])
+
+
+def is_constructed(block: Block) -> bool:
+    """Whether `Block.__init__` has run."""
+    return "_children" in vars(block)
 
 
 def blocks_in(block: Block) -> list[Block]:
@@ -193,8 +201,9 @@ def has_fresh_gradient(parameter: Parameter) -> bool:
 
 def mark_applied(parameter: Parameter) -> None:
     """As an update does."""
-    for array in parameter._data if parameter._grad else ():
-        array._fresh_grad = False
+    if parameter._grad:
+        for array in parameter._data:
+            array._fresh_grad = False
 
 
 def is_statistic(parameter: Parameter) -> bool:
@@ -204,7 +213,8 @@ def is_statistic(parameter: Parameter) -> bool:
 @contextmanager
 def standing_in(parameter: Parameter, copy: Callable[[Array], Array]) -> Iterator[None]:
     """Meanwhile the parameter's arrays hold a copy of the weights and empty gradients, whoever refers to them."""
-    weights, gradients = list(weight_arrays(parameter)), list(gradient_arrays(parameter))
+    weights = list(weight_arrays(parameter))
+    gradients = list(gradient_arrays(parameter))
     stand_ins = [copy(array) for array in weights]
     with mx.np_shape(mx.is_np_shape() or any(isinstance(array, mx.np.ndarray) for array in weights)):
         buffers = [mx.nd.zeros(array.shape, array.context, array.dtype, array.stype) for array in gradients]

@@ -37,7 +37,9 @@ class Recorder:
         self.began_earlier: set[str] = set()
         """Parameters that got gradient from a backward pass of which no forward call was recorded."""
         self._read_by_functions: set[str] = set()
-        self._parameters, self._on_pass, self._timed = parameters, on_pass, timed
+        self._parameters = parameters
+        self._on_pass = on_pass
+        self._timed = timed
         self._calls: list[Call] = []
         self._sizes: dict[Call, int] = {}
         # By the name of the array's node in autograd's graph, which follows it through copies and `detach`.
@@ -49,7 +51,10 @@ class Recorder:
     def unrecordable(self, reason: Notice) -> None:
         """Gives the step up, and frees every copy."""
         self.failure = self.failure or reason
-        self._calls, self._sizes, self._computed, self._copies = [], {}, {}, {}
+        self._calls = []
+        self._sizes = {}
+        self._computed = {}
+        self._copies = {}
 
     def drawn_in_kernel(self, operator: str) -> None:
         """Called on one of MXNet's threads."""
@@ -61,12 +66,12 @@ class Recorder:
 
     def overwritten(self, written: Sequence[Array]) -> None:
         if self._copies:
-            for node in filter(lambda node: node is not None, map(_node, written)):
-                self._copies.pop(_key(node), None)
+            for key in _keys(written):
+                self._copies.pop(key, None)
 
     def read_inside_function(self, read: Sequence[Array]) -> None:
-        for node in filter(lambda node: node is not None, map(_node, read)):
-            if owner := self._owner(_key(node)):
+        for key in _keys(read):
+            if owner := self._owner(key):
                 self._read_by_functions.add(owner[0])
 
     def call(self, event: Event) -> Callable[[], None]:
@@ -89,19 +94,12 @@ class Recorder:
                 shapes = [array.shape for array in event.inputs]
                 calls, outputs, size = event.graph.expand(inputs, shapes, drawn, event.site)
             else:
-                outputs, size = [Value() for _ in event.outputs], sum(map(arrays.count, event.outputs))
-                call = Call(event.operator, event.attributes, inputs, outputs, event.site, function=event.function)
-                if call.is_users:
-                    call.seen = [arrays.snapshot(array) for array in event.outputs]
-                if call.operator == "_copyto":
-                    target = event.outputs[0]
-                    place = {"device": target.context.device_type, "id": str(target.context.device_id)}
-                    call.attributes = {**place, "dtype": np.dtype(target.dtype).name}  # `astype` is a copy too
-                if draws.is_constant(call.operator, call.attributes, len(inputs)):
-                    drawn = {0: arrays.snapshot(event.outputs[0])}
-                calls = draws.without_draws(call, drawn.get(0))
+                outputs = [Value() for _ in event.outputs]
+                calls = _calls_for(event, inputs, outputs, drawn.get(0))
+                size = sum(map(arrays.count, event.outputs))
             self._calls += calls
-            self._sizes.update(dict.fromkeys(calls[-1:], size))
+            if calls:
+                self._sizes[calls[-1]] = size
             for array, value in zip(event.outputs, outputs, strict=True):
                 if (node := _node(array)) is not None:
                     self._computed.setdefault(_key(node), {})[id(array)] = value
@@ -170,11 +168,15 @@ class Recorder:
         if children is None or len(children.list_outputs()) != 1:
             return None
         attributes = node.list_attr()
-        if set(attributes) not in ({"shape"}, {"begin", "end"}) or not (base := self._trace_node(children, site)):
+        if set(attributes) not in ({"shape"}, {"begin", "end"}):
+            return None
+        base = self._trace_node(children, site)
+        if base is None:
             return None
         operator = "Reshape" if "shape" in attributes else "slice"
         if attributes.get("shape") == "[]":
-            operator, attributes = "_np_reshape", {"newshape": "()"}
+            operator = "_np_reshape"
+            attributes = {"newshape": "()"}
         view = Value()
         self._calls.append(Call(operator, attributes, [base], [view], site))
         self._computed[key] = {identity: view}
@@ -211,6 +213,20 @@ class Recorder:
         return self._copies[key]
 
 
+def _calls_for(event: Event, inputs: list[Value], outputs: list[Value], drawn: Array) -> list[Call]:
+    """What a replay runs in place of one imperative call. `drawn` is its dropout mask, if that was seen."""
+    call = Call(event.operator, event.attributes, inputs, outputs, event.site, function=event.function)
+    if call.is_users:
+        call.seen = [arrays.snapshot(array) for array in event.outputs]
+    if call.operator == "_copyto":
+        target = event.outputs[0]
+        place = {"device": target.context.device_type, "id": str(target.context.device_id)}
+        call.attributes = {**place, "dtype": np.dtype(target.dtype).name}  # `astype` is a copy too
+    if draws.is_constant(call.operator, call.attributes, len(inputs)):
+        drawn = arrays.snapshot(event.outputs[0])
+    return draws.without_draws(call, drawn)
+
+
 def _copy(array: Array) -> Array:
     if array.stype == "default" and (size := 4 * array.size) > 2**22:
         devices.require_memory(8 * size, array.context)
@@ -232,3 +248,8 @@ def _node(array: Array) -> Symbol | None:
 
 def _key(node: Symbol) -> str:
     return str(node.list_outputs()[0])
+
+
+def _keys(given: Sequence[Array]) -> list[str]:
+    """Of those that are in a graph."""
+    return [_key(node) for node in map(_node, given) if node is not None]

@@ -166,7 +166,9 @@ class BackwardPass:
 
 def calls_behind(heads: Iterable[Value], calls: Sequence[Call]) -> list[Call]:
     """The calls that the heads depend on. MXNet runs the backward pass of a hybridized block as a whole."""
-    needed, regions, kept = set(heads), set(), []
+    needed = set(heads)
+    regions = set()
+    kept = []
     for call in reversed(calls):
         if call.region and call.region not in regions and needed.intersection(call.region.outputs):
             regions.add(call.region)

@@ -87,8 +87,8 @@ def _hybrid_block(call: Callable[..., Any], block: Block, *arguments: Any) -> An
         symbol = private.cached_symbol(block)
         known = _graphs.get(block)
         if known is None or known[0] is not symbol:
-            known = _graphs[block] = symbol, _contents(symbol)
-        _note(known[1])
+            _graphs[block] = symbol, _contents(symbol)
+        _note(_graphs[block][1])
     return result
 
 

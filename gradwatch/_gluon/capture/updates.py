@@ -76,14 +76,19 @@ class Update:
         result = update(*arguments)
         with guard():
             for sample, weight, state in taken:
-                sample.new_weight, sample.new_state = arrays.snapshot(weight), map_state(state, arrays.snapshot)
+                sample.new_weight = arrays.snapshot(weight)
+                sample.new_state = map_state(state, arrays.snapshot)
                 self.samples.append(sample)
         return result
 
     def _copy_inputs(self, optimizer: Any, *arguments: Any) -> list[tuple[Sample, Array, Any]]:
-        is_listed, parameters = isinstance(arguments[0], list | tuple), private.trained_by(self.trainer)
-        taken, duplicate = [], None
-        for index, weight, gradient, state in zip(*arguments, strict=True) if is_listed else [arguments]:
+        """The new samples, each with the live weight and state that the update is about to change."""
+        parameters = private.trained_by(self.trainer)
+        is_listed = isinstance(arguments[0], list | tuple)
+        updated = list(zip(*arguments, strict=True)) if is_listed else [arguments]
+        taken = []
+        duplicate = None
+        for index, weight, gradient, state in updated:
             if not self.refusal and (name := self.wanted.pop(parameters[index], None)):
                 if arrays.count(weight) > MOST_VALUES:
                     devices.require_memory(160 * arrays.count(weight), weight.context)
@@ -145,7 +150,8 @@ class Rotation:
 
 
 def _within_bounds(names: Sequence[str], sizes: Mapping[str, int]) -> list[str]:
-    total, chosen = 0, list(names[:MOST_PARAMETERS])
+    total = 0
+    chosen = list(names[:MOST_PARAMETERS])
     for count, name in enumerate(chosen):
         total += sizes[name]
         if count and total > MOST_VALUES:

@@ -34,8 +34,8 @@ class Window:
 
     def add(self, ended: BackwardPass, means: list[Mean]) -> None:
         before = {leaf: _norm(each) for leaf, each in ended.recording.before.items() if leaf.grad_req == "add"}
-        filled = [leaf for leaf in before if leaf.buffer is self._first_buffer(leaf.parameter or "")]
-        filled = [leaf for leaf in filled if self._norms.get(leaf.parameter or "")]
+        on_first_context = [leaf for leaf in before if leaf.buffer is self._first_buffer(leaf.parameter or "")]
+        filled = [leaf for leaf in on_first_context if self._norms.get(leaf.parameter or "")]
         if filled and not any(before[leaf] for leaf in filled):  # the loop has cleared them, to try the step again
             self.passes.clear()
         self.passes.append(means)

@@ -61,7 +61,7 @@ class Checks:
         self._operations |= operations
         return is_new
 
-    def take(self, kind: type, request: Request) -> bool:
+    def would_use(self, kind: type, request: Request) -> bool:
         """Whether any check would use such a recording, so that it is worth making."""
         return self._runners[kind].cost(request) > 0
 

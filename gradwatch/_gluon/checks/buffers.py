@@ -11,7 +11,8 @@ PATH = "repeat"
 
 class BufferCheck:
     def run(self, recording: Replayed, request: Request) -> Result:
-        result, replay = Result(), recording.replay
+        result = Result()
+        replay = recording.replay
         if recording.is_first:
             with skipping(PATH, result):
                 for step in replay.walk(replay.anchors, lambda call: TRAINING, {}):

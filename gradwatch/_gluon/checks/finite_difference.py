@@ -22,7 +22,8 @@ _WIDTHS = {"num_filter", "num_hidden"}
 
 class FiniteDifferenceCheck:
     def run(self, recording: Replayed, request: Request) -> Result:
-        result, options = Result(), request.options
+        result = Result()
+        options = request.options
         on_cpu = options.wants("cpu") and paths.CPU.applies(recording.replay.recording)
         if options.named_paths and not (options.wants("float64") or on_cpu):
             result.verdicts.append(Unchecked(_NOT_TRAININGS, tuple(request.names), quiet=True))
@@ -34,18 +35,20 @@ class FiniteDifferenceCheck:
 
 def judge_formulas(audit: Audit, request: Request) -> Result:
     """A call that has passed stands for the others of its kind."""
-    replay, recording = audit.replay, audit.replay.recording
+    replay = audit.replay
+    recording = replay.recording
     result = Result()
     derivatives: dict[Call, Derivative] = {}
     right: dict[Hashable, Derivative] = {}
     for step in replay.walk(replay.anchors, lambda call: TRAINING, {}):
-        call, kind = step.call, _kind(step)
+        call = step.call
         if operators.has(call.operator, Trait.LOSS_LAYER) and call.outputs[0] in recording.heads:
             reason = f"{call.name} never computes the loss that it differentiates. Use gluon.loss."
             result.verdicts.append(Unchecked(reason, path=PATH))
         elif call in audit.derivatives:
             derivatives[call] = audit.derivatives[call]
         else:
+            kind = _kind(step)
             derivatives[call] = right.get(kind) or judge_formula(replay.kernels, step)
             if not any(each.kind or each.blind for each in derivatives[call].verdicts):
                 right[kind] = derivatives[call]

@@ -20,7 +20,7 @@ from gradwatch._numerics.tolerances import FLOAT32_UNIT, FLOOR, floor
 from gradwatch._numerics.verdict import Compared, Fault, Passed, Unchecked, decide, excused
 
 ZERO_IN_TRUTH = 1e-6  # of what training's gradient holds
-TRACE = 100  # roundings of the norm of all gradients: what is left where they cancel
+RESIDUE = 100  # roundings of the norm of all gradients: what is left where they cancel
 
 
 class ReferenceCheck:
@@ -28,7 +28,8 @@ class ReferenceCheck:
         self._path = path
 
     def run(self, recording: Replayed, request: Request) -> Result:
-        path, result = self._path, Result()
+        path = self._path
+        result = Result()
         if path.applies(recording.replay.recording):
             with skipping(path.name, result, request.names if path is paths.COMBINED else ()):
                 result.add(compare(path, recording, request.names))
@@ -40,7 +41,8 @@ class ReferenceCheck:
 
 
 def compare(path: Path, step: Replayed, names: Collection[str]) -> Result:
-    observed, unit = step.observed, step.replay.unit
+    observed = step.observed
+    unit = step.replay.unit
     is_float64 = path.settings_of is paths.COMBINED.settings_of
     reference = step.audit.gradients if is_float64 else path.gradients(step.replay)
     gaps = {name: Gap.between(observed[name], reference[name]) for name in names if name in reference}
@@ -48,16 +50,17 @@ def compare(path: Path, step: Replayed, names: Collection[str]) -> Result:
     total = math.hypot(*(gap.reference_norm for name, gap in gaps.items() if name not in broken))
     verdicts = {name: _screened(name, path.name, gap, unit, total) for name, gap in gaps.items() if name not in broken}
     suspects = [each for each in verdicts.values() if isinstance(each, Fault)]
-    innocent = [each.parameter for each in suspects if agrees(observed, step.audit.gradients, each, unit)]
-    verdicts = {name: each for name, each in verdicts.items() if name not in innocent}
+    # Where training agrees with float64, it is this path that is wrong.
+    cleared = [each.parameter for each in suspects if agrees(observed, step.audit.gradients, each, unit)]
+    verdicts = {name: each for name, each in verdicts.items() if name not in cleared}
     verdicts |= _confirmed(step, [each for each in suspects if each.parameter in verdicts], total)
     if is_float64:
         verdicts |= _subtle_faults(step, path.name, verdicts)
     faults = [each for each in verdicts.values() if isinstance(each, Fault)]
     result = blame(faults, explain_gaps(step.audit, faults) if faults else ())
     result.verdicts += verdicts.values()
-    if innocent:
-        reason = f"that path is itself wrong for {list_names(innocent)}, and training agrees with float64"
+    if cleared:
+        reason = f"that path is itself wrong for {list_names(cleared)}, and training agrees with float64"
         result.verdicts.append(Unchecked(reason, path=path.name))
     if broken:
         result.verdicts.append(Unchecked("that path gave NaN or Inf where training did not", tuple(broken), path.name))
@@ -67,7 +70,7 @@ def compare(path: Path, step: Replayed, names: Collection[str]) -> Result:
 def _screened(name: str, path: str, gap: Gap, unit: float, total: float) -> Compared:
     """A gradient that is zero in truth, as that of a bias before BatchNorm, holds only rounding."""
     verdict = decide(name, path, gap, unit)
-    if gap.reference_norm < ZERO_IN_TRUTH * gap.norm and gap.norm < min(TRACE * unit, FLOOR) * total:
+    if gap.reference_norm < ZERO_IN_TRUTH * gap.norm and gap.norm < min(RESIDUE * unit, FLOOR) * total:
         return replace(excused(verdict, math.inf), advisory=True)
     return verdict
 
@@ -76,15 +79,17 @@ def _confirmed(step: Replayed, suspects: Collection[Fault], total: float) -> dic
     """Where each operator is right, and the gradient is what they add up to, its error is their rounding."""
     if not suspects:
         return {}
-    replay, exact = step.replay, step.audit.gradients
+    replay = step.replay
+    exact = step.audit.gradients
     wrong = step.audit.faults(exact.keys())
     others = [each.parameter for each in suspects if each.parameter not in wrong]
     joined = rerolls.judge(others, "", replay.unit, step.observed, exact, partial(_roll, replay))
     verdicts: dict[str, Compared] = {}
     for fault in suspects:
         name = fault.parameter
-        if isinstance(verdict := joined.get(name), Passed):
-            matters = fault.gap.distance > TRACE * FLOAT32_UNIT * total
+        verdict = joined.get(name)
+        if isinstance(verdict, Passed):
+            matters = fault.gap.distance > RESIDUE * FLOAT32_UNIT * total
             verdicts[name] = excused(fault, verdict.allowance, precision_loss=matters)
         else:
             persistent = rerolls.is_repeated(fault.gap, step.observed, replay.repeat, name)
@@ -100,7 +105,8 @@ def _roll(replay: Replay, number: int) -> tuple[Gradients, Gradients]:
 
 def _subtle_faults(step: Replayed, path: str, verdicts: Mapping[str, Compared]) -> dict[str, Fault]:
     """A few wrong rows, or a wrong forward result, may leave every parameter's gradient under the floor."""
-    replay, found = step.replay, dict[str, Fault]()
+    replay = step.replay
+    found: dict[str, Fault] = {}
     for wrong, own in step.audit.wrong:
         faults = passed_on(replay.recording, wrong.call, own, verdicts)
         if any(verdicts[each.parameter].kind for each in faults):
@@ -115,7 +121,9 @@ def _subtle_faults(step: Replayed, path: str, verdicts: Mapping[str, Compared]) 
 
 def _limits(audit: Audit, request: Request) -> Result:
     """How sharply the operators between each parameter and the loss were judged."""
-    result, recording, names = Result(), audit.replay.recording, request.names
+    result = Result()
+    recording = audit.replay.recording
+    names = request.names
     coarse = {
         call: [each for each in verdicts if each.allowance > floor(each.unit) or each.detail]
         for call, verdicts in audit.verdicts.items()

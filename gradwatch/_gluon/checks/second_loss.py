@@ -104,7 +104,8 @@ def _masks(recording: Recording) -> list[bytes]:
 def _explain(replay: Replay, other: Replay, faults: Sequence[Fault], request: Request) -> Iterator[Finding]:
     totals = [sum(arrays.flat(each.anchors[head]).sum() for head in each.recording.heads) for each in (replay, other)]
     if math.isclose(*totals, rel_tol=1e-3):
-        for each, remark in (replay, ()), (other, ("that operator is in the reference, not in training's loss",)):
+        remarks = {replay: (), other: ("that operator is in the reference, not in training's loss",)}
+        for each, remark in remarks.items():
             for finding in judge_formulas(Audit(each), request).findings:
                 behind = {fault.parameter for fault in finding.faults}
                 # The user asked for this comparison, so it is an alert.

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from itertools import compress
 
 from gradwatch._core.causes import Cause
 from gradwatch._core.checks import Finding, Request, Result
@@ -42,15 +43,16 @@ def _transient(norms: Norms) -> list[Finding]:
             "compute the whole loss, scaling included, through watch.forward, and call backward on that."
         )
     live = {
-        name: sum(map(arrays.flat, private.gradient_arrays(parameter)))
-        for (name, parameter), present in zip(norms.parameters.items(), norms.present, strict=True)
-        if present
+        name: sum(map(arrays.flat, private.gradient_arrays(norms.parameters[name])))
+        for name in compress(norms.parameters, norms.present)
     }
     for seed in range(MOST_MASKS):  # other dropout masks may hide the feature that carries the spike
         with foreign("the step"):
             again = rerun(norms.net, norms.batches.kept, seed)
         gaps = {name: Gap.between(live[name], again.gradients[name]) for name in live if name in again.gradients}
-        if math.hypot(*(gap.norm for gap in gaps.values())) <= ALIKE * math.hypot(*map(norm, again.gradients.values())):
+        size = math.hypot(*(gap.norm for gap in gaps.values()))
+        size_again = math.hypot(*map(norm, again.gradients.values()))
+        if size <= ALIKE * size_again:
             return []
         if again.is_random:
             raise NotCheckable("the step draws random numbers, which may be its cause. Draw them in the data loader.")

@@ -27,6 +27,7 @@ from gradwatch._numerics.verdict import Compared, Fault, Unchecked, excused
 
 LOST_SHARE = 0.9  # of the values that should have moved
 FEW_VALUES = 32  # the spread of fewer is a poor estimate, so it is widened
+_WRONG_STATE = "the weights moved as they should, but the optimizer's new state is wrong"
 
 
 class UpdateCheck:
@@ -36,18 +37,21 @@ class UpdateCheck:
 
     def run(self, recording: Update, request: Request) -> Result:
         result = Result([Unchecked(recording.refusal, path=PATH)] if recording.refusal else [])
-        moved = weights = 0.0
+        moved = 0.0
+        weights = 0.0
         lost = []
         with RandomStreams().following():
             for sample in recording.samples:
                 before, after = arrays.flat(sample.weight), arrays.flat(sample.new_weight)
                 if not (arrays.is_finite(sample.gradient) and np.isfinite(before).all()):
                     continue  # the sentinel has said so
-                moved, weights = math.hypot(moved, norm(after - before)), math.hypot(weights, norm(before))
+                moved = math.hypot(moved, norm(after - before))
+                weights = math.hypot(weights, norm(before))
                 with skipping(PATH, result), np.errstate(all="ignore"):
                     comparison = _Comparison(_on_master_weights(sample))
                     result.add(comparison.judge())
-                    lost += [sample.name] * self._is_lost_again(sample, comparison.is_lost())
+                    if self._is_lost_again(sample, comparison.is_lost()):
+                        lost.append(sample.name)
         if weights and math.isfinite(moved):
             result.scalars["update_ratio"] = moved / weights
         if lost:
@@ -60,7 +64,8 @@ class UpdateCheck:
         earlier = self._lost_at.pop(sample.name, None)
         if not is_lost:
             return False
-        rate = self._lost_at[sample.name] = float(copy_optimizer(sample.optimizer).learning_rate)
+        rate = float(copy_optimizer(sample.optimizer).learning_rate)
+        self._lost_at[sample.name] = rate
         return earlier is not None and rate <= earlier
 
 
@@ -73,18 +78,17 @@ class _Comparison:
         self._movement = cache(self._movement_of_roll)
 
     def judge(self) -> Result:
-        sample, verdicts = self._sample, []
-        for index, dtype in enumerate(self._dtypes):
+        """The first fault in the weight or the state, or else the weight's verdict."""
+        of_weight = self._judge(0)
+        if isinstance(of_weight, Fault):
+            return Result([of_weight], [Finding([of_weight], _cause(self._sample.optimizer))])
+        for index in range(1, len(self._dtypes)):
             # A state in 16 or 8 bits is off by design, and what matters of it shows in the weights.
-            if index == 0 or dtype in (np.float32, np.float64):
-                verdict = self._judge(index)
-                verdicts += [(index, verdict)] if verdict and (index == 0 or verdict.kind) else []
-        if not verdicts:
-            return Result()
-        index, verdict = next((each for each in verdicts if each[1].kind), verdicts[0])
-        if isinstance(verdict, Fault):
-            return Result([verdict], [Finding([verdict], _cause(sample.optimizer, in_state=index > 0))])
-        return Result([verdict])
+            if self._dtypes[index] in (np.float32, np.float64):
+                of_state = self._judge(index)
+                if isinstance(of_state, Fault):
+                    return Result([of_state], [Finding([of_state], _cause(self._sample.optimizer, _WRONG_STATE))])
+        return Result([of_weight] if of_weight else [])
 
     def is_lost(self) -> bool:
         if self._dtypes[0] != np.float16:
@@ -93,8 +97,11 @@ class _Comparison:
         return bool(due.any() and (self._after[0] == self._before[0])[due].mean() > LOST_SHARE)
 
     def _judge(self, index: int) -> Compared | None:
-        before, dtype = self._before[index], self._dtypes[index]
-        expected, unit = before + self._movement(0)[index], max(float(np.finfo(dtype).eps) / 2, FLOAT32_UNIT)
+        """Of the weight, whose index is 0, or of an array in the state."""
+        before = self._before[index]
+        dtype = self._dtypes[index]
+        expected = before + self._movement(0)[index]
+        unit = max(float(np.finfo(dtype).eps) / 2, FLOAT32_UNIT)
         if not np.isfinite(expected.astype(dtype)).all():
             return None
         tiny = np.finfo(dtype).tiny  # below it, any value is right: some kernels flush to zero
@@ -113,15 +120,21 @@ class _Comparison:
 
     def _movement_of_roll(self, roll: int) -> list[Vector]:
         """Of the weight and of each array in the state. Rolls after the first jitter the inputs, in opposite pairs."""
-        sample, draws = self._sample, arrays.generator(self._sample.name, (roll + 1) // 2)
+        sample = self._sample
+        draws = arrays.generator(sample.name, (roll + 1) // 2)
         size = (-1) ** roll * jitter(arrays.rounding_unit([sample.weight])) if roll else 0.0
         widen = partial(_widened, lambda count: 1 + size * draws.uniform(-1, 1, count) if size else 1)
-        weight, gradient, state = widen(sample.weight), widen(sample.gradient), map_state(sample.state, widen)
-        before, arguments = _vectors(weight, state), (sample.index, weight, gradient, state)
+        weight = widen(sample.weight)
+        gradient = widen(sample.gradient)
+        state = map_state(sample.state, widen)
+        before = _vectors(weight, state)
+        arguments = [sample.index, weight, gradient, state]
+        if sample.is_listed:
+            arguments = [[each] for each in arguments]
         what = f"a float64 copy of {type(sample.optimizer).__name__}"
         with foreign(what), arrays.kernel_errors(what):
             optimizer = copy_optimizer(sample.optimizer)
-            optimizer.update_multi_precision(*([each] for each in arguments) if sample.is_listed else arguments)
+            optimizer.update_multi_precision(*arguments)
             after = _vectors(weight, state)
         if list(map(len, after)) != list(map(len, before)) or len(after) != len(self._after):
             return [after[0] - before[0], *(np.full(len(each), np.nan) for each in before[1:])]  # a state that grows
@@ -162,15 +175,16 @@ def _vectors(weight: Array, state: Any) -> list[Vector]:
     return list(map(arrays.flat, _arrays(weight, state)))
 
 
-def _cause(optimizer: Any, in_state: bool) -> Cause:
+def _cause(optimizer: Any, *details: str) -> Cause:
     methods = (
         vars(kind).get(name) for kind in type(optimizer).__mro__ for name in ("update", "update_multi_precision")
     )
     code = next(method.__code__ for method in methods if isinstance(method, FunctionType))
-    details = ("the weights moved as they should, but the optimizer's new state is wrong",) * in_state
     return Cause(type(optimizer).__name__, None, f"{code.co_filename}:{code.co_firstlineno}", details)
 
 
 def _merged(findings: Sequence[Finding]) -> list[Finding]:
-    causes = dict.fromkeys(finding.cause for finding in findings)
-    return [Finding([f for each in findings if each.cause == cause for f in each.faults], cause) for cause in causes]
+    by_cause: dict[Cause, list[Fault]] = {}
+    for finding in findings:
+        by_cause.setdefault(finding.cause, []).extend(finding.faults)
+    return [Finding(faults, cause) for cause, faults in by_cause.items()]

@@ -30,7 +30,8 @@ class ClippingCheck:
         scale = private.loss_scale(recording.trainer) or 1.0
         if scale < LEAST_SCALE or private.is_unscaled(recording.trainer):
             return Result()
-        if not 0 < (factor := recording.shrinkage()) < scale**-0.5 / 2:
+        factor = recording.shrinkage()
+        if not 0 < factor < scale**-0.5 / 2:
             return Result()
         text = (
             f"the gradients were clipped while they carried the loss scale of {scale:g}, so the update gets "
@@ -43,7 +44,8 @@ class LossWeightCheck:
     """With weight w on a mean over n items, each item weighs w / n, times what `Trainer.step` divides by."""
 
     def run(self, recording: Window, request: Request) -> Result:
-        passes, trainer = recording.passes, recording.trainer
+        passes = recording.passes
+        trainer = recording.trainer
         means = [mean for each in passes for mean in each]
         if len(passes) < 2 or not all(passes) or len({mean.location for mean in means}) > 1:
             return Result()  # other losses, not micro-batches of one
@@ -51,7 +53,8 @@ class LossWeightCheck:
             return Result()
         unscaling = 1 / (private.loss_scale(trainer) or 1.0) if private.is_unscaled(trainer) else 1.0
         rescaling = unscaling * private.optimizer_of(trainer).rescale_grad
-        each_item, counts = [mean.weight / mean.items for mean in means], [mean.items for mean in means]
+        each_item = [mean.weight / mean.items for mean in means]
+        counts = [mean.items for mean in means]
         place = shorten(means[0].location or "the loss")
         is_summed = all(abs(mean.weight * rescaling - 1) < 0.01 for mean in means)
         # The loop may also divide the buffers themselves, which a sum over other ranks would hide.

@@ -44,7 +44,8 @@ class WiringCheck:
 
 
 def _wiring(norms: Norms) -> Wiring:
-    places, parameters = private.structural_names(norms.net), list(norms.parameters.values())
+    places = private.structural_names(norms.net)
+    parameters = list(norms.parameters.values())
     weights = [
         Weight(name, math.prod(each.shape or ()), len(each.shape or ()) > 1, _siblings(places.get(each, ""), each))
         for name, each in norms.parameters.items()

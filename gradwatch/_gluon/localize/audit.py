@@ -33,10 +33,12 @@ class Audit:
         self.gradients = replay.totals(replay.by_name(sums))
 
     def _judge(self, step: OperatorBackward) -> None:
-        call, kernels = step.call, self.replay.kernels
+        call = step.call
+        kernels = self.replay.kernels
         ends_net = not set(call.outputs).isdisjoint(self.replay.recording.heads)
         if call in kernels.without_float64:
-            derivative = self.derivatives[call] = judge_kernel(kernels, step, ends_net)
+            derivative = judge_kernel(kernels, step, ends_net)
+            self.derivatives[call] = derivative
             # float64 tells a kernel that is wrong in one precision from one that is altered in all.
             is_wrong = derivative.cause and derivative.intent in (None, PASSES_ON)
             # Garbage from a backward pass reads as noise, so its slopes show nothing.

@@ -22,7 +22,8 @@ def dirty_parameters(replay: Replay, step: OperatorBackward) -> tuple[frozenset[
 
     `step` was itself computed with training's settings.
     """
-    call, wanted = step.call, list(step.gradients)
+    call = step.call
+    wanted = list(step.gradients)
 
     def vectors(outputs: Sequence[Array], gradients: Mapping[int, Array]) -> dict[int | None, Vector]:
         found: dict[int | None, Vector] = {position: arrays.flat(array) for position, array in gradients.items()}
@@ -33,7 +34,8 @@ def dirty_parameters(replay: Replay, step: OperatorBackward) -> tuple[frozenset[
     def results(settings: Settings) -> dict[int | None, Vector]:
         return vectors(*replay.kernels.backward(call, step.inputs, step.incoming, wanted, settings))
 
-    dirty, clean = results(DIRTY), vectors(step.outputs, step.gradients)
+    dirty = results(DIRTY)
+    clean = vectors(step.outputs, step.gradients)
     gaps = {key: Gap.between(dirty[key], values) for key, values in clean.items()}
     changed = [key for key, gap in gaps.items() if gap.error > FLOOR and gap.distance > FLOOR * DIRTY.fill]
     if changed:  # a kernel that differs from run to run is another matter
@@ -47,7 +49,9 @@ def dirty_parameters(replay: Replay, step: OperatorBackward) -> tuple[frozenset[
     which = f"the gradient of input {' and '.join(map(str, positions))} (counting from 0)"
     cause = cause_in(call, f"it adds into {which} or leaves part of it unwritten, {advice}")
     behind = replay.recording.behind(call.inputs[position] for position in positions)
-    return (_reached(replay, call, behind) or behind) if len(behind) > 1 else behind, cause
+    if len(behind) > 1:
+        behind = _reached(replay, call, behind) or behind
+    return behind, cause
 
 
 def _reached(replay: Replay, call: Call, names: frozenset[str]) -> frozenset[str]:

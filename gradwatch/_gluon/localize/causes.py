@@ -5,6 +5,7 @@ from gradwatch._gluon.capture.recording import Call
 
 
 def cause_in(call: Call, *details: str) -> Cause:
-    source = call.source and call.source.partition(", ")
-    defined = [f"{source[0]}.backward is defined at {shorten(source[2])}"] if source else []
-    return Cause(call.name, call.site.block, call.site.location, (*details, *defined))
+    if call.source:
+        kind, _, location = call.source.partition(", ")
+        details = (*details, f"{kind}.backward is defined at {shorten(location)}")
+    return Cause(call.name, call.site.block, call.site.location, details)

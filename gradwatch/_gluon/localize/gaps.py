@@ -1,6 +1,6 @@
 """For gradients that differ from the float64 reference."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -41,12 +41,17 @@ def agrees(gradients: Gradients, truth: Gradients, fault: Fault, unit: float) ->
 
 def explain_gaps(audit: Audit, faults: Sequence[Fault]) -> Iterator[Finding]:
     """By a wrong operator, then by one that reads its buffers, and last by how they are joined."""
-    replay, recording = audit.replay, audit.replay.recording
+    replay = audit.replay
+    recording = replay.recording
     by_name = {fault.parameter: fault for fault in faults}
     remaining = {name: by_name[name] for name in recording.nearest_first if name in by_name}
+
+    def take(names: Collection[str]) -> list[Fault]:
+        return [remaining.pop(name) for name in list(remaining) if name in names]
+
     for step, own in audit.wrong:
         behind = {each.parameter for each in passed_on(recording, step.call, own, remaining)}
-        if explained := [remaining.pop(name) for name in list(remaining) if name in behind]:
+        if explained := take(behind):
             is_subtle = explained[0].detail == OWN_FIGURES
             details = [OWN_FIGURES] if is_subtle else _graph_cures(replay, explained, audit.gradients)
             yield Finding(explained, _operator_cause(replay, step, own, *details))
@@ -54,7 +59,7 @@ def explain_gaps(audit: Audit, faults: Sequence[Fault]) -> Iterator[Finding]:
         if not remaining:
             return
         dirty, cause = dirty_parameters(replay, step)
-        if explained := [remaining.pop(name) for name in list(remaining) if name in dirty]:
+        if explained := take(dirty):
             yield Finding(explained, cause)
     if rest := list(remaining.values()):
         yield Finding(rest, _graph_cause(replay, rest[::-1], audit.gradients))
@@ -62,7 +67,8 @@ def explain_gaps(audit: Audit, faults: Sequence[Fault]) -> Iterator[Finding]:
 
 def _graph_cause(replay: Replay, faults: Sequence[Fault], truth: Gradients) -> Cause:
     """Every operator is right alone, so the fault is in how they are joined."""
-    cures, name = tuple(_graph_cures(replay, faults, truth)), faults[-1].parameter
+    cures = tuple(_graph_cures(replay, faults, truth))
+    name = faults[-1].parameter
     readers = [call for call in replay.recording.calls if any(value.parameter == name for value in call.inputs)]
     if not readers:
         return Cause(details=cures)
@@ -77,7 +83,8 @@ def _graph_cause(replay: Replay, faults: Sequence[Fault], truth: Gradients) -> C
 
 def _operator_cause(replay: Replay, step: OperatorBackward, faults: Sequence[Fault], *details: str) -> Cause:
     """`faults` are the operator's own, its outputs first."""
-    call, fault = step.call, faults[0]
+    call = step.call
+    fault = faults[0]
     is_forward = fault.parameter.startswith(OUTPUT)
     result = "its forward pass" if is_forward else f"the gradient of its input {fault.parameter} (counting from 0)"
     if fault.detail == NARROW_SUM:
@@ -92,7 +99,8 @@ def _operator_cause(replay: Replay, step: OperatorBackward, faults: Sequence[Fau
 
 def _operator_cures(replay: Replay, step: OperatorBackward) -> Iterator[str]:
     """The changes to this operator alone that put it right, the smallest first."""
-    call, alone = step.call, replace(replay.recording, calls=[step.call])
+    call = step.call
+    alone = replace(replay.recording, calls=[call])
     changes = [(path.settings_of(call), path.cure) for path in paths.PATHS if path.settings_of and path.applies(alone)]
     changes.insert(-1, (Settings(every_input=True), _EVERY_INPUT if call.function is None else _BRIDGE))
     for settings, cure in changes:

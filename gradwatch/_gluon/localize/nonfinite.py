@@ -26,7 +26,7 @@ def broken_weights(name: str) -> Cause:
 
 def _origin(replay: Replay) -> Cause | None:
     """None if the replay has no NaN or Inf."""
-    values, recording = replay.anchors, replay.recording
+    values = replay.anchors
     broken = (
         step.call
         for step in replay.walk(values, lambda call: TRAINING, {})
@@ -34,10 +34,11 @@ def _origin(replay: Replay) -> Cause | None:
     )
     if (call := next(broken, None)) is None:
         return None
-    producers = {value: each for each in recording.calls for value in each.outputs if value.data is None}
+    producers = {value: each for each in replay.recording.calls for value in each.outputs if value.data is None}
     if all(arrays.is_finite(values[value]) for value in (*call.inputs, *call.outputs) if value in values):
         return cause_in(call, "it arose in the backward pass: this operator's inputs and outputs are finite")
-    while (source := next((v for v in call.inputs if not arrays.is_finite(values[v])), None)) is not None:
+    while sources := [value for value in call.inputs if not arrays.is_finite(values[value])]:
+        source = sources[0]
         if source not in producers:
             if source.parameter:
                 return broken_weights(source.parameter)

@@ -64,7 +64,8 @@ class _Run:
 
     def _jittered(self, sign: int) -> "_Run":
         """The values as training's kernel gets them, each moved by up to one rounding."""
-        call, size = self.step.call, sign * jitter(self.unit)
+        call = self.step.call
+        size = sign * jitter(self.unit)
         inputs = self.kernels.prepare(call, self.step.inputs)
         outputs = self.kernels.forward(call, inputs, TRAINING)
         return self.at(
@@ -122,14 +123,14 @@ def _where_larger(run: _Run, verdict: Compared) -> Compared | None:
 
     So the kernel is judged where the result is far larger than this error. A fault is still there.
     """
-    for other in _livelier(run):
+    for other in _with_larger_results(run):
         there = other.verdicts()[verdict.parameter]
         if not (there.kind or there.blind) and there.gap.reference_norm > SATURATED * verdict.gap.distance:
             return there
     return None
 
 
-def _livelier(run: _Run) -> Iterator[_Run]:
+def _with_larger_results(run: _Run) -> Iterator[_Run]:
     step = run.step
     yield run.at({}, {at: arrays.random_like(each, at) for at, each in step.incoming.items()})
     for factor in SHRINKINGS:
@@ -161,7 +162,8 @@ def _thinned(run: _Run, count: int, part: int) -> _Run:
         owners = arrays.generator("parts", count).integers(count, size=arrays.count(array))
         return arrays.shaped_like(np.where(owners == part, arrays.flat(array), nothing), array)
 
-    step, inputs = run.step, {}
+    step = run.step
+    inputs = {}
     if operators.has(step.call.operator, Trait.SUMS):
         inputs[0] = thin(step.inputs[0], 0)
     if operators.has(step.call.operator, Trait.SUMS_EXPONENTIALS):

@@ -18,7 +18,9 @@ class CallFunction:
     """Implements `slopes.Function`. Its inputs are named by their position."""
 
     def __init__(self, kernels: Kernels, step: OperatorBackward, settings: Settings) -> None:
-        self._kernels, self._call, self._settings = kernels, step.call, settings
+        self._kernels = kernels
+        self._call = step.call
+        self._settings = settings
         self._inputs = kernels.prepare(step.call, step.inputs, settings)
         outputs = kernels.forward(step.call, self._inputs, settings)
         self.unit = FLOAT64_UNIT if settings.dtype == np.float64 else arrays.rounding_unit([*self._inputs, *outputs])

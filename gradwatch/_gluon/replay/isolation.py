@@ -34,8 +34,10 @@ def aside(work: Callable[[], Result]) -> Result:
     """
     if is_aside():  # the user's loss function itself calls gradwatch.check
         return work()
-    context, numpy_shapes, numpy_arrays = mx.current_context(), mx.is_np_shape(), mx.util.is_np_array()
-    outcome: Future[Result] = Future()
+    context = mx.current_context()
+    numpy_shapes = mx.is_np_shape()
+    numpy_arrays = mx.util.is_np_array()
+    future: Future[Result] = Future()
 
     def job() -> None:
         try:
@@ -45,14 +47,14 @@ def aside(work: Callable[[], Result]) -> Result:
                         result = work()
                 finally:
                     arrays.discard_pending_errors()
-            outcome.set_result(result)
+            future.set_result(result)
         except BaseException as error:  # only to carry it to the thread that waits
-            outcome.set_exception(error)
+            future.set_exception(error)
 
     with signals.deferred():
         with _starting:
             _jobs(os.getpid()).put(job)
-        return outcome.result()
+        return future.result()
 
 
 @cache
@@ -75,7 +77,8 @@ def _own_c_generator() -> Iterator[None]:
     if os.name != "posix":
         yield
         return
-    libc, state = ctypes.CDLL(None), ctypes.create_string_buffer(128)
+    libc = ctypes.CDLL(None)
+    state = ctypes.create_string_buffer(128)
     libc.initstate.restype = ctypes.c_void_p
     previous = libc.initstate(1, state, ctypes.c_size_t(len(state)))
     try:

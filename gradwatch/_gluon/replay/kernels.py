@@ -60,7 +60,8 @@ def run(call: Call, inputs: Sequence[Array], settings: Settings, users: UserKern
         if call.operator == "_copyto":
             target = mx.Context(call.attributes["device"], int(call.attributes["id"]))
             source = inputs[0]
-            if source.dtype != np.dtype(dtype := _attributes(call, settings)["dtype"]):
+            dtype = _attributes(call, settings)["dtype"]
+            if source.dtype != np.dtype(dtype):
                 source = arrays.apply("Cast", source, dtype=dtype)
             return [source.copyto(mx.cpu() if settings.on_cpu else target)]
         if call.subgraphs:
@@ -170,7 +171,8 @@ class Kernels:
         settings: Settings,
         users: UserKernels,
     ) -> tuple[list[Array], dict[int, Array]]:
-        gradients, accumulating = {}, []
+        gradients = {}
+        accumulating = []
         for position, (array, value) in enumerate(zip(inputs, call.inputs, strict=True)):
             asked = settings.every_input or position in wanted or value.grad_req != "null"
             if asked and arrays.is_float(array) and operators.takes_gradient(call.operator, position):
@@ -207,22 +209,27 @@ class Kernels:
     def _first_that_works(
         self, call: Call, settings: Settings, compute: Callable[[Settings, UserKernels], Result]
     ) -> Result:
-        ladder = [settings]
-        if settings.dtype:
-            narrower = replace(settings, dtype=np.float32)
-            ladder = [settings, replace(settings, every_input=False), narrower, replace(narrower, every_input=False)]
-        if call.seeded or call in self.trusted or (call.is_users and call not in self.suspected):
-            ladder = []
-        *preferred, last = dict.fromkeys([*ladder, Settings(fill=settings.fill)])
-        for rung in preferred:
-            if (call, rung) not in self._failed:
+        *preferred, last = self._fallbacks(call, settings)
+        for each in preferred:
+            if (call, each) not in self._failed:
                 # MXNet prints a CustomOp's traceback, and a refusal of float64 is nothing to worry about.
                 with redirect_stdout(io.StringIO()) if call.operator == "Custom" else nullcontext():
-                    result = attempt(partial(self._run, call, settings, rung, compute))
+                    result = attempt(partial(self._run, call, settings, each, compute))
                 if result is not None:
                     return result
-                self._failed.add((call, rung))
+                self._failed.add((call, each))
         return self._run(call, settings, last, compute)
+
+    def _fallbacks(self, call: Call, settings: Settings) -> list[Settings]:
+        """The settings to try in turn. The last are training's."""
+        trainings = Settings(fill=settings.fill)
+        if call.seeded or call in self.trusted or (call.is_users and call not in self.suspected):
+            return [trainings]
+        choices = [settings]
+        if settings.dtype:
+            narrower = replace(settings, dtype=np.float32)
+            choices += [replace(settings, every_input=False), narrower, replace(narrower, every_input=False)]
+        return list(dict.fromkeys([*choices, trainings]))
 
     def _run(
         self, call: Call, asked: Settings, taken: Settings, compute: Callable[[Settings, UserKernels], Result]

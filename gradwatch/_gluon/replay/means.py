@@ -15,7 +15,8 @@ def main_means(replay: Replay) -> list[Mean]:
     weights = {head: float(arrays.flat(seed)[0]) for head, seed in replay.seeds(values) if arrays.count(seed) == 1}
     heaviest: dict[object, Mean] = {}
     for call in reversed(replay.recording.calls):
-        if (output := call.outputs[0]) not in weights or call.held or call.is_users:
+        output = call.outputs[0]
+        if output not in weights or call.held or call.is_users:
             continue
         inputs = [values[value] for value in call.inputs]
         # With `exclude` it is gluon.loss's mean over one sample, which a large batch would take too.

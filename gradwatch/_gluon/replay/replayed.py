@@ -9,13 +9,17 @@ import numpy as np
 from gradwatch._core.checks import Result
 from gradwatch._core.records import Notice, list_names
 from gradwatch._gluon import arrays
-from gradwatch._gluon.capture.recording import BackwardPass, Recording
+from gradwatch._gluon.capture.recording import BackwardPass, Call, Recording
 from gradwatch._gluon.replay.engine import Replay, agree
 from gradwatch._gluon.replay.user_code import on_copies
 from gradwatch._numerics.gap import Gap, Gradients
 from gradwatch._numerics.verdict import Unchecked
 
 _STAND_IN = "gradwatch checks a repeat of the step instead of training's own gradients"
+_OTHER_LOSS = (
+    f"a replay gives another loss than training did, so {_STAND_IN}. "
+    "Look for an array that is changed in place during the forward pass."
+)
 
 
 @contextmanager
@@ -37,33 +41,19 @@ def replay_of(recording: Recording) -> Iterator[Replay]:
 def comparable(ended: BackwardPass, replay: Replay) -> tuple[Gradients, Result]:
     """The gradients to check, and what the user is to be told where those are not training's own."""
     losses = [replay.anchors[head] for head in ended.recording.heads]
-    hidden_draws, live = ended.recording.hidden_draws, ended.gradients
+    hidden_draws = ended.recording.hidden_draws
+    live = ended.gradients
     if not hidden_draws and not ended.hidden and all(map(agree, ended.losses, losses)):
         return live, Result()
     repeat, losses = replay.whole()
+    observed = repeat
+    result = Result()
     if hidden_draws:
-        unchanged = all(Gap.between(live[name], repeat[name]).error < 1e-6 for name in live)
-        if unchanged and all(call.lost_dropout for call in hidden_draws):
-            text = (
-                f"dropout= has no effect in {hidden_draws[0].site.block}: this MXNet kernel ignores it. "
-                "Stack single layers with nn.Dropout between them."
-            )
-        else:
-            text = (
-                f"MXNet does not show the random numbers of {list_names([*{call.name: 0 for call in hidden_draws}])} "
-                f"here, so {_STAND_IN}, with other draws (none inside a recurrent layer). That finds wrong kernels "
-                "but not one-off faults. nn.Dropout shows its mask on the CPU, unless it is hybridized with "
-                "static_alloc."
-            )
-        observed, result = repeat, Result(notices=[Notice(text)])
+        result.notices.append(_about_draws(hidden_draws, live, repeat))
     elif not all(map(agree, ended.losses, losses)):
-        text = (
-            f"a replay gives another loss than training did, so {_STAND_IN}. "
-            "Look for an array that is changed in place during the forward pass."
-        )
-        observed, result = repeat, Result(notices=[Notice(text)])
+        result.notices.append(Notice(_OTHER_LOSS))
     else:
-        observed, result = {name: (repeat if name in ended.hidden else live)[name] for name in live}, Result()
+        observed = {name: repeat[name] if name in ended.hidden else live[name] for name in live}
     if ended.hidden:
         reason = (
             "part of the gradient comes through calls that cannot be replayed (autograd.grad, a block inside an "
@@ -71,3 +61,18 @@ def comparable(ended: BackwardPass, replay: Replay) -> tuple[Gradients, Result]:
         )
         result.verdicts.append(Unchecked(reason, tuple(sorted(ended.hidden))))
     return observed, result
+
+
+def _about_draws(calls: list[Call], live: Gradients, repeat: Gradients) -> Notice:
+    is_unchanged = all(Gap.between(live[name], repeat[name]).error < 1e-6 for name in live)
+    if is_unchanged and all(call.lost_dropout for call in calls):
+        return Notice(
+            f"dropout= has no effect in {calls[0].site.block}: this MXNet kernel ignores it. "
+            "Stack single layers with nn.Dropout between them."
+        )
+    names = list_names(list(dict.fromkeys(call.name for call in calls)))
+    return Notice(
+        f"MXNet does not show the random numbers of {names} here, so {_STAND_IN}, with other draws (none inside a "
+        "recurrent layer). That finds wrong kernels but not one-off faults. nn.Dropout shows its mask on the CPU, "
+        "unless it is hybridized with static_alloc."
+    )

@@ -20,12 +20,8 @@ from gradwatch._gluon.replay.user_code import UserKernels, copied, on_copies
 from gradwatch._numerics.gap import Gradients
 
 
-class BadLoss(TypeError):
-    """The user's function returned something that is no loss."""
-
-
 @dataclass(frozen=True)
-class Outcome:
+class RepeatedStep:
     passes: list[BackwardPass]
     gradients: Gradients
     """What the gradient buffers hold at the end, summed over contexts."""
@@ -37,7 +33,9 @@ def losses_in(result: Any) -> list[Array]:
     """A tuple starts with the loss, and a list holds one loss for each context."""
     losses = private.as_list(result[0] if isinstance(result, tuple) and result else result)
     if not losses or not all(isinstance(loss, mx.nd.NDArray) for loss in losses):
-        raise BadLoss(f"the loss function must return an NDArray, or a tuple that starts with one, not {result!r:.80}")
+        raise TypeError(
+            f"the loss function must return an NDArray, or a tuple that starts with one, not {result!r:.80}"
+        )
     return losses
 
 
@@ -56,7 +54,7 @@ def _forward_and_backward(net: Block, loss_fn: LossFunction, training: bool, bat
         raise NotCheckable("the loss depends on no trainable parameter. Look for detach() or asnumpy().") from None
 
 
-def rerun(net: Block, micro_batches: Sequence[MicroBatch], seed: int = 0) -> Outcome:
+def rerun(net: Block, micro_batches: Sequence[MicroBatch], seed: int = 0) -> RepeatedStep:
     """Call it through `isolation.aside`. An error in the user's code is raised as it is."""
     passes: list[BackwardPass] = []
     parameters = private.parameters_of(net)
@@ -72,4 +70,4 @@ def rerun(net: Block, micro_batches: Sequence[MicroBatch], seed: int = 0) -> Out
             raise NotCheckable(recorder.failure)
         buffers = {name: private.gradient_arrays(parameter) for name, parameter in parameters.items()}
         gradients = {name: sum(map(arrays.flat, each)) for name, each in buffers.items() if each}
-    return Outcome(passes, gradients, state.is_random or kernels.streams.drew)
+    return RepeatedStep(passes, gradients, state.is_random or kernels.streams.drew)

@@ -1,5 +1,6 @@
 """The fused RNN operator, written out in elementary ones. MXNet's own CPU kernel is no reference: it has faults."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -25,11 +26,13 @@ class UnfusedRNN:
     def __init__(self, attributes: Mapping[str, str]) -> None:
         given = {name: text for name, text in attributes.items() if text != "None"}
         self._mode = given["mode"]
-        self._layers, self._size = int(given["num_layers"]), int(given["state_size"])
+        self._layers = int(given["num_layers"])
+        self._size = int(given["state_size"])
         self._directions = 2 if is_set(given, "bidirectional") else 1
         self._projection = int(given.get("projection_size", 0))
         self._clip = [given[name] for name in ("lstm_state_clip_min", "lstm_state_clip_max") if name in given]
-        self._has_lengths, self._returns_states = is_set(given, "use_sequence_length"), is_set(given, "state_outputs")
+        self._has_lengths = is_set(given, "use_sequence_length")
+        self._returns_states = is_set(given, "state_outputs")
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         sequence, packed, *states = inputs
@@ -52,23 +55,32 @@ class UnfusedRNN:
                     output = apply("SequenceMask", output, lengths, use_sequence_length=True)
                 halves.append(_reverse(output, lengths) if direction else output)
             sequence = apply("Concat", *halves, dim=2)
-        return [sequence, *(map(_stack, zip(*last_states, strict=True)) if self._returns_states else ())]
+        if not self._returns_states:
+            return [sequence]
+        return [sequence, *map(_stack, zip(*last_states, strict=True))]
 
     def _unpack(self, packed: Array, width: int) -> list[_Weights]:
         """All matrices come first, layer by layer, and then all biases."""
-        rows, output, offset = _GATES[self._mode] * self._size, self._projection or self._size, 0
+        rows = _GATES[self._mode] * self._size
+        output = self._projection or self._size
+        offset = 0
 
         def take(*shape: int) -> Array:
             nonlocal offset
-            start, offset = offset, offset + shape[0] * (shape[1] if len(shape) > 1 else 1)
+            start = offset
+            offset += math.prod(shape)
             return apply("Reshape", apply("slice_axis", packed, axis=0, begin=start, end=offset), shape=shape)
 
         weights = []
         for index in range(self._layers * self._directions):
-            matrices = take(rows, width if index < self._directions else output * self._directions), take(rows, output)
-            weights.append(_Weights(*matrices, take(output, self._size) if self._projection else None))
+            is_first_layer = index < self._directions
+            from_input = take(rows, width if is_first_layer else output * self._directions)
+            from_state = take(rows, output)
+            projection = take(output, self._size) if self._projection else None
+            weights.append(_Weights(from_input, from_state, projection))
         for each in weights:
-            each.input_bias, each.hidden_bias = take(rows), take(rows)
+            each.input_bias = take(rows)
+            each.hidden_bias = take(rows)
         return weights
 
     def _unroll(self, sequence: Array, state: Sequence[Array], weights: _Weights) -> Iterator[Sequence[Array]]:
@@ -80,8 +92,10 @@ class UnfusedRNN:
 
     def _step(self, from_input: Array, from_state: Array, state: Sequence[Array]) -> list[Array]:
         if self._mode == "gru":
-            (reset_x, keep_x, new_x), (reset_h, keep_h, new_h) = _split(from_input, 3), _split(from_state, 3)
-            reset, keep = apply("sigmoid", reset_x + reset_h), apply("sigmoid", keep_x + keep_h)
+            reset_x, keep_x, new_x = _split(from_input, 3)
+            reset_h, keep_h, new_h = _split(from_state, 3)
+            reset = apply("sigmoid", reset_x + reset_h)
+            keep = apply("sigmoid", keep_x + keep_h)
             return [(1 - keep) * apply("tanh", new_x + reset * new_h) + keep * state[0]]
         total = from_input + from_state
         if self._mode != "lstm":

@@ -41,7 +41,8 @@ class UserKernels:
         self.streams = _Streams()
         self.source: str | None = None
         """The class, file and line of the last kernel's backward method."""
-        self._fill, self._undo = fill, ExitStack()
+        self._fill = fill
+        self._undo = ExitStack()
 
     def __enter__(self) -> "UserKernels":
         self._undo.callback(patch(*private.EMPTY_ARRAY, self._empty))
@@ -95,7 +96,8 @@ def on_copies(net: Block | None = None) -> Iterator[None]:
                 adopt(parameter)
             return original(parameter, *arguments)
 
-        for block in private.blocks_in(net) if net is not None else []:
+        blocks = [] if net is None else private.blocks_in(net)
+        for block in blocks:
             undo.enter_context(private.restoring(block))
             block.__dict__.update(_map_arrays(block.__dict__, _unless_attached))
             for parameter in block.params.values():
