@@ -37,12 +37,15 @@ class Adapter(Generic[Running]):
     ) -> Running:
         """`make` builds the watch, given a function that opens the monitor for a rank."""
         self._finish(UnreportedError())  # most trainers do not tell their callbacks about an error
-        self._watch = watch = make(partial(open_monitor, self._options, default_log_dir=log_dir, mirror=mirror))
+        watch = make(partial(open_monitor, self._options, default_log_dir=log_dir, mirror=mirror))
+        self._watch = watch
         watch.load_state_dict(state or None)
-        self.alerts, self.notices = watch.alerts, watch.notices
+        self.alerts = watch.alerts
+        self.notices = watch.notices
         return watch
 
     def _finish(self, error: BaseException | None = None) -> None:
-        watch, self._watch = self._watch, None
+        watch = self._watch
+        self._watch = None
         if watch:
             watch.finish(error)

@@ -39,7 +39,7 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     option("--every-n-steps", type=int, metavar="N", help="check these steps, whatever it costs")
     option("--budget", type=float, metavar="SHARE", help="the share of training time to spend (0.01)")
     option("--scope", help="auto, step or operators")
-    option("--paths", type=lambda text: text if text in ("auto", "all") else text.split(","), help="auto, all or a,b")
+    option("--paths", type=_paths, help="auto, all or a,b")
     option("--params", action="append", metavar="GLOB", help="check only these parameters; may be repeated")
     option("--ignore", action="append", metavar="GLOB", help="a parameter or an operation; may be repeated")
     option(
@@ -58,7 +58,14 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
 
 
 def _response(text: str) -> str | dict[str, str]:
-    return {pair.partition("=")[0]: pair.partition("=")[2] for pair in text.split(",")} if "=" in text else text
+    if "=" not in text:
+        return text
+    pairs = [pair.partition("=") for pair in text.split(",")]
+    return {kind: action for kind, _, action in pairs}
+
+
+def _paths(text: str) -> str | list[str]:
+    return text if text in ("auto", "all") else text.split(",")
 
 
 def _count(text: str) -> int:

@@ -35,7 +35,8 @@ class GradWatchCallback(Adapter[TorchWatch], _Callback):
     def __init__(self, **options: Unpack[OptionKeywords]) -> None:
         super().__init__(**options)
         self._state: dict[str, Any] = {}
-        self._resumed = self._updated = False
+        self._resumed = False
+        self._updated = False
         self._is_accumulating = False
         """DeepSpeed accumulates by its own count, and Lightning calls its step after every batch."""
         self._unpatch: Callable[[], None] | None = None
@@ -49,14 +50,16 @@ class GradWatchCallback(Adapter[TorchWatch], _Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         quiet = partial(_quiet, trainer, pl_module)
         make = partial(TorchWatch, pl_module, trainer.optimizers, self._options, quiet=quiet)
-        state, self._resumed = self._state if self._resumed else None, False
+        state = self._state if self._resumed else None
+        self._resumed = False
         self._start(make, _log_directory(trainer), state, _mirror(trainer))
 
     def state_dict(self) -> dict[str, Any]:
         return self._watch.state_dict() if self._watch else self._state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._state, self._resumed = state_dict, True
+        self._state = state_dict
+        self._resumed = True
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self._leave_batch()
@@ -96,7 +99,8 @@ class GradWatchCallback(Adapter[TorchWatch], _Callback):
         try:
             super()._finish(error)
         finally:
-            self._state = watch.state_dict() if watch else self._state
+            if watch:
+                self._state = watch.state_dict()
 
 
 def _training_step(watch: TorchWatch, trainer: Any, live: Callable[..., Any], *args: Any) -> Any:
@@ -134,7 +138,8 @@ def _mirror(trainer: Any) -> Callable[[int, Mapping[str, float]], None]:
 def _quiet(trainer: Any, root: Any) -> Iterator[None]:
     """While `training_step` runs again, it logs and saves nothing."""
     modules = [each for each in root.modules() if isinstance(each, _package_of(trainer).LightningModule)]
-    places = [(module, name) for module in modules for name in ("log", "print")] + [(trainer, "save_checkpoint")]
+    places = [(trainer, "save_checkpoint")]
+    places += [(module, name) for module in modules for name in ("log", "print")]
     places += [(logger, "log_metrics") for logger in trainer.loggers]
     with ExitStack() as stack:
         for owner, name in places:

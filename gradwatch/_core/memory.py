@@ -24,9 +24,9 @@ def free_host_bytes() -> float:
             left = int(Path(root, limit).read_text()) - int(Path(root, used).read_text())
             free = min(free, left + _table(Path(root, "memory.stat"))[cache])
     with suppress(OSError, ValueError):  # `ulimit -v`; the limit may read "unlimited"
-        limit = next(line for line in Path("/proc/self/limits").read_text().splitlines() if "address space" in line)
+        row = next(line for line in Path("/proc/self/limits").read_text().splitlines() if "address space" in line)
         mapped = int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE
-        free = min(free, int(limit.split()[3]) - mapped)
+        free = min(free, int(row.split()[3]) - mapped)
     return free
 
 

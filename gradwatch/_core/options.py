@@ -115,7 +115,9 @@ class Options:
 
     def wants(self, path: str) -> bool:
         """Whether this path was asked for on its own. Under "auto", each check decides."""
-        return self.reference is not None if path == "reference" else self.paths == "all" or path in self.named_paths
+        if path == "reference":
+            return self.reference is not None
+        return self.paths == "all" or path in self.named_paths
 
     def response(self, kind_or_code: str) -> Response:
         """A suspicion gets an action only if a mapping names its code."""
@@ -131,15 +133,13 @@ class Options:
         names = list(names)
         if self.params is None:
             return names
-        if callable(self.params):
-            matches = {repr(self.params): set(filter(self.params, names))}
-        else:
-            matches = {repr(glob): {n for n in names if _matches(n, glob)} for glob in _as_list(self.params)}
-        for pattern, matched in (matches or {"[]": set()}).items():
-            if not matched:
-                raise ValueError(f"params={pattern} matches no parameter; the names are {list_names(names, 40)}")
-        chosen = set().union(*matches.values())
-        return [name for name in names if name in chosen]
+        chosen = [name for name in names if self.selects(name)]
+        globs = [] if callable(self.params) else _as_list(self.params)
+        unmatched = [glob for glob in globs if not any(_matches(name, glob) for name in chosen)]
+        if unmatched or not chosen:
+            pattern = unmatched[0] if unmatched else self.params
+            raise ValueError(f"params={pattern!r} matches no parameter; the names are {list_names(names, 40)}")
+        return chosen
 
     def selects(self, name: str) -> bool:
         if self.params is None:

@@ -7,8 +7,9 @@ thread enters is searched for the generators that it names, and only those are s
 import pickle
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import BuiltinMethodType, FrameType, MethodType, ModuleType
 from typing import Any
 
@@ -16,6 +17,7 @@ import numpy as np
 
 _FRAMEWORKS = {"torch", "mxnet", "gradwatch", "numpy", "triton", "sympy", *sys.stdlib_module_names}
 _DEPTH = 4  # as in `self.augmenter.settings.rng`
+_LARGEST_SEARCHED = 16  # a larger container is data
 
 
 class RandomStreams:
@@ -28,15 +30,7 @@ class RandomStreams:
         """Keeps the state of a generator of NumPy's, Python's or torch's, the first time that it is given."""
         if id(generator) in self._saved:
             return
-        read: Callable[[], Any]
-        write: Callable[[Any], object]
-        if isinstance(generator, np.random.Generator):
-            bits = generator.bit_generator
-            read, write = (lambda: bits.state), (lambda state: setattr(bits, "state", state))
-        elif isinstance(generator, random.Random):
-            read, write = generator.getstate, generator.setstate
-        else:
-            read, write = generator.get_state, generator.set_state
+        read, write = _accessors(generator)
         self._saved[id(generator)] = read, write, read()
 
     def moved(self) -> bool:
@@ -73,21 +67,43 @@ class RandomStreams:
         for _ in range(_DEPTH):
             following: list[Any] = []
             for value in values:
-                kind = type(value)
-                if issubclass(kind, np.random.Generator | np.random.RandomState | random.Random):
-                    if kind is not random.SystemRandom and (
-                        hasattr(value, "gauss_next") or not isinstance(value, random.Random)
-                    ):  # else still being made
-                        self.save(value)
-                        self.has_found = True
-                elif kind in (BuiltinMethodType, MethodType):
-                    following.append(value.__self__)
-                elif kind in (list, tuple, dict):
-                    following += (value.values() if kind is dict else value) if len(value) <= 16 else ()
-                elif kind.__dictoffset__ and (kind is not ModuleType or not value.__name__.startswith("torch")):
-                    for table in (kind.__dict__, vars(value)):
-                        following += [table[name] for name in names if name in table]
+                if not issubclass(type(value), np.random.Generator | np.random.RandomState | random.Random):
+                    following += _parts_of(value, names)
+                elif _has_state(value):
+                    self.save(value)
+                    self.has_found = True
             values = following
+
+
+def _accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+    """The functions that read and write its state."""
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        return partial(getattr, bits, "state"), partial(setattr, bits, "state")
+    if isinstance(generator, random.Random):
+        return generator.getstate, generator.setstate
+    return generator.get_state, generator.set_state
+
+
+def _has_state(generator: object) -> bool:
+    """One of Python's has none while it is still being made."""
+    if isinstance(generator, random.Random):
+        return type(generator) is not random.SystemRandom and hasattr(generator, "gauss_next")
+    return True
+
+
+def _parts_of(value: Any, names: tuple[str, ...]) -> Iterable[Any]:
+    """What code that uses only these attribute names can reach from `value` in one move."""
+    kind = type(value)
+    if kind in (BuiltinMethodType, MethodType):
+        return [value.__self__]
+    if kind in (list, tuple, dict):
+        if len(value) > _LARGEST_SEARCHED:
+            return ()
+        return list(value.values() if kind is dict else value)
+    if not kind.__dictoffset__ or (kind is ModuleType and value.__name__.startswith("torch")):
+        return ()
+    return [table[name] for table in (kind.__dict__, vars(value)) for name in names if name in table]
 
 
 @contextmanager

@@ -112,7 +112,8 @@ class TracedUpdate:
         self.unit = max(self.unit, other.unit)
         self.has_kinks |= other.has_kinks
         self.is_cut_short |= other.is_cut_short
-        self.loss = self.loss + other.loss if self.loss and other.loss else self.loss or other.loss
+        if other.loss:
+            self.loss = self.loss + other.loss if self.loss else other.loss
         _add_all(self.data, other.data, Rows.__add__)
         _add_all(self.activations, other.activations, Activation.__add__)
         _add_all(self.changes, other.changes, Change.__add__)

@@ -124,7 +124,8 @@ class Tracer:
             self._traces += 1
             self.is_listening = True
         elif self._trace.updates:
-            self.is_listening &= len(self._trace.updates) < TRACED_UPDATES
+            if len(self._trace.updates) >= TRACED_UPDATES:
+                self.is_listening = False
             self._collect(waits=False)
             if not (self.is_listening or self._waiting):
                 self.close()
@@ -170,10 +171,15 @@ class Tracer:
         key = f"{module or 'model'}#{self._ordinals[place]}"
         self._ordinals[place] += 1
         data = self._update.data
+
+        def keep(new: Rows) -> None:
+            data[key] = data[key] + new if key in data else new
+
         if self._ordinals[place] <= MOST_INPUTS and self._has_room(len(data) >= MOST_ACTIVATIONS):
-            self._then(lambda new: data.update({key: data[key] + new if key in data else new}), rows())
+            self._then(keep, rows())
 
     def _has_room(self, is_full: bool) -> bool:
+        """Counts one more call, and marks the update as cut short if that cannot be kept."""
         self._calls += 1
         self.has_given_up |= self._calls > MOST_CALLS
         has_room = not (is_full or self.has_given_up)
@@ -198,8 +204,9 @@ class Tracer:
         def keep(whole: Sketch, pooled: Sketch) -> None:
             pooled = Sketch(whole.count, whole.squares, pooled.sums)
             new = Activation(module, is_input, call, location, random, split, whole, pooled_shape, pooled)
-            update.is_cut_short |= is_full()
-            if not is_full():
+            if is_full():
+                update.is_cut_short = True
+            else:
                 update.activations[key] = update.activations[key] + new if key in update.activations else new
 
         self._then(keep, *self._read(values))
@@ -273,20 +280,25 @@ class Tracer:
 
     def after_update(self, gradient_factor: float, loss_factor: float) -> None:
         """The factors take out a loss scale, or a sum over the batch."""
-        stepping, self._stepping = self._stepping, None
+        stepping = self._stepping
+        self._stepping = None
         if stepping is None:
             return
         update = self._update
+
+        def keep_loss(*parts: float) -> None:
+            # It has no squares, so that those of several ranks add up to their mean.
+            update.loss = Sketch(1, 0.0, np.array([sum(parts) * loss_factor]))
+
+        def keep_change(name: str, settings: Settings, share: float, *read: Any) -> None:
+            update.changes[name] = _change(settings, share, gradient_factor, *read)
+
         if not self._has_stepped():
             self._trace.updates.append(update)
             if self._losses:
-                self._then(lambda *each: setattr(update, "loss", _loss(sum(each) * loss_factor)), *self._losses)
-
-        def keep(name: str, settings: Settings, share: float) -> Callable[..., None]:
-            return lambda *read: update.changes.update({name: _change(settings, share, gradient_factor, *read)})
-
+                self._then(keep_loss, *self._losses)
         for name, each in stepping.items():
-            self._then(keep(name, each.settings, each.weight.share), *each.read, each.weight.sample())
+            self._then(partial(keep_change, name, each.settings, each.weight.share), *each.read, each.weight.sample())
 
     def close(self) -> None:
         self.is_listening = False
@@ -302,6 +314,7 @@ class Tracer:
             self._deliver(trace)
 
     def _then(self, keep: Callable[..., None], *results: Later[Any]) -> None:
+        """Calls `keep` with the results once they have arrived, and after all that was asked for earlier."""
         self._waiting.append((keep, results))
         self._collect(waits=False)
 
@@ -329,16 +342,17 @@ def _only_passes_on(frame: FrameType) -> bool:
     return frame.f_code.co_name == "__call__" or frame.f_code.co_filename.endswith("contextlib.py")
 
 
-def _loss(value: float) -> Sketch:
-    """Without squares, so that those of several ranks add up to their mean."""
-    return Sketch(1, 0.0, np.array([value]))
-
-
 def _change(
     settings: Settings, share: float, factor: float, gradient: Sketch, sample: Floats, before: Floats, after: Floats
 ) -> Change:
     sample = sample * factor
     size = np.abs(sample)
-    sketches = [Sketch.of(each, share) for each in (sample, before, after, size * (after - before), size * before)]
-    sketches[-1] = sketches[-1].in_at_most(0)
-    return Change(settings, gradient.times(factor), *sketches)
+    return Change(
+        settings,
+        gradient=gradient.times(factor),
+        sampled_gradient=Sketch.of(sample, share),
+        before=Sketch.of(before, share),
+        after=Sketch.of(after, share),
+        weighted_step=Sketch.of(size * (after - before), share),
+        weighted_weight=Sketch.of(size * before, share).in_at_most(0),  # only its size is used
+    )

@@ -36,14 +36,18 @@ class Wiring:
     ) -> None:
         """`has_trained` knows of other optimizers too, which may hold the same parameters for another loss."""
         self._has_trained = has_trained
-        self._weights, self._is_trainable = weights, is_trainable
+        self._weights = weights
+        self._is_trainable = is_trainable
         self._root_sizes = np.sqrt([max(weight.size, 1) for weight in weights])
         self._matrices = np.array([weight.is_matrix for weight in weights], bool)
         self._ever_present = np.zeros(len(weights), bool)
         self._largest = np.zeros(len(weights))
         self._recent = np.zeros(len(weights))
+        """The largest norms in this window of `VANISHING_UPDATES`."""
         self._earlier = np.zeros(len(weights))
-        self._busy = np.zeros(len(weights))
+        """Those in the window before."""
+        self._last_nonzero = np.zeros(len(weights))
+        """The update by which each last had a gradient."""
         self._updates = 0
 
     def observe(self, norms: NDArray[np.float64], present: NDArray[np.bool_]) -> list[Notice]:
@@ -54,11 +58,12 @@ class Wiring:
         if self._updates % VANISHING_UPDATES and self._updates not in (ABSENT_UPDATES, ZERO_UPDATES):
             return []
         np.maximum(self._largest, self._recent, out=self._largest)
-        self._busy[self._recent > 0] = self._updates
+        self._last_nonzero[self._recent > 0] = self._updates
         notices = list(self._without_gradient())
         if self._updates % VANISHING_UPDATES == 0:
             notices += self._vanishing()
-            self._earlier, self._recent = self._recent, np.zeros(len(norms))
+            self._earlier = self._recent
+            self._recent = np.zeros(len(norms))
         return notices
 
     def _without_gradient(self) -> Iterator[Notice]:
@@ -89,7 +94,7 @@ class Wiring:
             routed = {self._weights[index].siblings for index in np.flatnonzero(~idle).tolist()} - {None}
             indices = [index for index in np.flatnonzero(idle).tolist() if self._weights[index].siblings not in routed]
         else:
-            waited = self._updates - self._busy
+            waited = self._updates - self._last_nonzero
             indices = np.flatnonzero((waited >= IDLE_UPDATES) & (waited < IDLE_UPDATES + VANISHING_UPDATES)).tolist()
         if not indices:
             return []
@@ -99,10 +104,12 @@ class Wiring:
         return [i for i in indices if not (cancels[i] and _module_of(self._weights[i].name) in working)]
 
     def _vanishing(self) -> Iterator[Notice]:
+        if self._updates <= VANISHING_UPDATES:  # there is no earlier window yet
+            return
         sizes = self._recent / self._root_sizes
         tiny = self._matrices & (sizes > 0) & (sizes < VANISHING_SHARE * sizes.max(initial=0.0))
         # In a warm-up from a zero start, gradients are tiny but grow fast.
-        tiny &= (self._recent < 4 * self._earlier) if self._updates > VANISHING_UPDATES else False
+        tiny &= self._recent < 4 * self._earlier
         if names := [self._weights[index].name for index in np.flatnonzero(tiny).tolist()]:
             text = (
                 f"the gradients of {list_names(names)} are under {VANISHING_SHARE:g} of the largest, so they hardly "

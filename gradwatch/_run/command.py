@@ -65,7 +65,7 @@ class Command:
 
     def _at_exit(self) -> None:
         if os.getpid() == self._job.command:
-            status = self._conclude()
+            status = self._report_once()
             is_status_right = status == 0 and self._error is None
             if self._job.steps and not is_status_right and not isinstance(self._error, KeyboardInterrupt):
                 ending.exit_now(status)
@@ -74,8 +74,9 @@ class Command:
         try:
             if os.getpid() == self._job.command:
                 self._note(SystemExit(status))
-                reported = self._conclude()
-                status = reported if self._job.steps else status
+                reported = self._report_once()
+                if self._job.steps:
+                    status = reported
         finally:
             proceed(status)
 
@@ -92,14 +93,14 @@ class Command:
                     ending.say(f"gradwatch: {_in_words(progress)} after {waited:.0f} s")
         with self._ending:
             try:
-                self._conclude()
+                self._report_once()
                 os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the script is about to find its children dead
                 ending.kill_children()
             finally:
                 ending.exit_now(UNCHECKED if self._status is None else self._status)
 
-    def _conclude(self) -> int:
-        """Reports, once, and returns the report's status."""
+    def _report_once(self) -> int:
+        """Returns the report's status."""
         with self._ending:
             if self._status is None:
                 try:

@@ -64,7 +64,9 @@ class Process:
     def _after_fork(self) -> None:
         """Most forks are a loader's workers, so the parent's hooks come off only if this process trains too."""
         for run in self.open:
-            run.monitor.output = run.monitor.bundles = run.monitor.after_update = None
+            run.monitor.output = None
+            run.monitor.bundles = None
+            run.monitor.after_update = None
         self._inherited += self.open
         self.open = []
         self._reset()
@@ -98,11 +100,15 @@ class Process:
 
     def has_room(self) -> bool:
         lengths = self._lengths + [run.updates for run in self.open]
-        self._is_full |= len(lengths) >= MOST_RUNS or sum(length < SHORT_RUN for length in lengths) >= MOST_SHORT_RUNS
+        short_runs = sum(length < SHORT_RUN for length in lengths)
+        if len(lengths) >= MOST_RUNS or short_runs >= MOST_SHORT_RUNS:
+            self._is_full = True
         if not self._is_full:
             return True
-        for run in self.open[-1:]:
-            run.monitor.notice("the script keeps making new models, so later ones get no result of their own.")
+        if self.open:
+            self.open[-1].monitor.notice(
+                "the script keeps making new models, so later ones get no result of their own."
+            )
         return False
 
     def start(self, make: Callable[[Callable[[int | None], Monitor]], Running], origin: Origin) -> Run[Running]:

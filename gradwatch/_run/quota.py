@@ -40,10 +40,10 @@ class Quota:
                 self._last_turns[log] = log.updates, self._updates
         owing = [log for log in logs if log.checked_updates < self._steps and log.updates < self._steps + SPARE_UPDATES]
         others = max(len(logs) - len(owing), 1)
-        awaits_next = any(self._updates - self._last_turns[log][1] <= PATIENCE * others for log in owing)
-        self.wants_checks = awaits_next or not logs or self._updates <= CHECKED_PATIENCE * others
+        awaits_next = not logs or any(self._updates - self._last_turns[log][1] <= PATIENCE * others for log in owing)
+        self.wants_checks = awaits_next or self._updates <= CHECKED_PATIENCE * others
         is_endless = self._checked_updates > PATIENCE * others * (self._steps + 1)  # new optimizers keep coming
-        self.is_met = is_endless or not (awaits_next or not logs or self._awaits_first_step(runs, others))
+        self.is_met = is_endless or not (awaits_next or self._awaits_first_step(runs, others))
 
     def _awaits_first_step(self, runs: Sequence[Run[Watch]], others: int) -> bool:
         if not any(run.unused_optimizers() for run in runs):
