@@ -405,6 +405,7 @@ class GluonWatch(Watch):
             self._read_late()
         with self._monitor.guard("ending the watch"):
             self._idleness.finish()
+            self._watched.report_unreached()
             if last.recorded and last.phase is Phase.PASSES and last.recorded.checked.result.findings:
                 # No update followed them.
                 self._pending.append(conclude(last.recorded.checked.result, self._options, self._step, self._rank))

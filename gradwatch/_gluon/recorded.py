@@ -1,13 +1,14 @@
 """The recording of a step that is due for a check, from its first operator to the outcome."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-from gradwatch._core.causes import Cause
+from gradwatch._core.causes import Cause, shorten
 from gradwatch._core.checks import Request, Result
 from gradwatch._core.monitor import Monitor
 from gradwatch._core.outcome import Outcome, conclude
+from gradwatch._core.records import Notice
 from gradwatch._gluon.capture import interception, private
 from gradwatch._gluon.capture.batches import MicroBatch
 from gradwatch._gluon.capture.private import Block, Parameter, Trainer
@@ -43,10 +44,23 @@ class Watched:
     selected: Sequence[str]
     checks: Checks
     monitor: Monitor
+    reached: dict[tuple[str, str | None], bool] = field(default_factory=dict)
+    """For each recorded line that calls a hand-written operator, whether a checked backward pass went through it."""
 
     def trainable(self) -> list[str]:
         """The loop may freeze or thaw parameters at any time."""
         return [name for name in self.selected if self.parameters[name].grad_req != "null"]
+
+    def report_unreached(self) -> None:
+        """Such an operator does not look new on a step whose loss does use it, so no check is sent there."""
+        for (name, location), is_reached in self.reached.items():
+            if not is_reached:
+                text = (
+                    f"the backward of {name} ({shorten(location or 'line unknown')}) was not tested: it ran under "
+                    "autograd.record, but no checked backward pass went through it. If the loss uses it on other "
+                    "steps, call it only on those, or give that loss to gradwatch.check."
+                )
+                self.monitor.notice(Notice(text))
 
 
 class RecordedStep:
@@ -67,9 +81,20 @@ class RecordedStep:
     def _check_pass(self, ended: BackwardPass) -> None:
         with self._watched.monitor.guard("a check", "check"):
             isolation.aside(partial(self.checked.add, ended, self._watched.trainable()))
+            self._note_reached(ended)
             self._after_pass()
         if self.checked.is_full:
             self.stop_listening()
+
+    def _note_reached(self, ended: BackwardPass) -> None:
+        if not self.recorder.hand_written:
+            return
+        reached = self._watched.reached
+        for line in self.recorder.hand_written:
+            reached.setdefault(line, False)
+        for call in ended.recording.differentiated:
+            if call.is_users:
+                reached[call.name, call.site.location] = True
 
     @property
     def has_passes(self) -> bool:

@@ -80,6 +80,23 @@ def test_one_that_never_comes_again_is_listed():
     assert totals()["unchecked_backwards"] == ["Kernel"]
 
 
+@pytest.mark.parametrize("kind", ["function", "custom", "hybridized"])
+@pytest.mark.parametrize("first_use", [0, 2])
+def test_one_that_runs_at_every_step_but_joins_the_loss_between_checks_is_reported(kind, first_use):
+    kernel = wrong_sine(function if kind == "function" else custom)
+    if kind == "hybridized":
+        kernel = chain(kernel, active=True)
+    uses = iter(step >= first_use for step in range(12))
+
+    def branch(outputs):
+        extra = kernel(outputs)
+        return outputs + (extra if next(uses) else mx.nd.BlockGrad(extra))
+
+    watch = with_a_branch(branch, range(12))
+    assert bool(watch.alerts) == (first_use == 0)
+    assert sum("no checked backward pass went through it" in each for each in watch.notices) == (first_use > 0)
+
+
 def test_a_new_kind_of_operator_gets_finite_differences_at_once():
     alerts = with_a_branch(chain(nn.SELU(), active=True), {5, 8}).alerts
     assert {(alert.step, alert.path) for alert in alerts} == {(8, "finite_difference")}

@@ -36,6 +36,8 @@ class Recorder:
         """Whether a kernel of the user's drew from MXNet's generator, which nothing can put back."""
         self.began_earlier: set[str] = set()
         """Parameters that got gradient from a backward pass of which no forward call was recorded."""
+        self.hand_written: set[tuple[str, str | None]] = set()
+        """The name and line of each of the user's operators that has run on values that take a gradient."""
         self._read_by_functions: set[str] = set()
         self._parameters = parameters
         self._on_pass = on_pass
@@ -98,6 +100,7 @@ class Recorder:
                 calls = _calls_for(event, inputs, outputs, drawn.get(0))
                 size = sum(map(arrays.count, event.outputs))
             self._calls += calls
+            self.hand_written.update((call.name, call.site.location) for call in calls if call.is_users)
             if calls:
                 self._sizes[calls[-1]] = size
             for array, value in zip(event.outputs, outputs, strict=True):

@@ -139,6 +139,17 @@ class Recording:
         return frozenset[str]().union(*(self.upstream.get(value, ()) for value in values))
 
     @property
+    def differentiated(self) -> list[Call]:
+        """The calls through which a gradient flows from the loss to a parameter."""
+        reached = set(self.heads)
+        found = []
+        for call in reversed(self.calls):
+            if call.outputs[0] in self.upstream and reached.intersection(call.outputs):
+                reached.update(call.inputs)
+                found.append(call)
+        return found
+
+    @property
     def hidden_draws(self) -> list[Call]:
         return [call for call in self.calls if call.drawn_once or call.seeded or call.lost_dropout]
 
