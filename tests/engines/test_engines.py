@@ -21,6 +21,12 @@ HEALTHY = {
     "zero": "stage1 stage2 stage3 overflowing wide_accumulation no_zero under_accelerate under_trainer under_lightning",
     "four_ranks": "fsdp_and_dtensor ddp_and_tensors_by_hand fsdp_and_pipeline",
 }
+# What a healthy job has to take on trust, and says so.
+TRUSTED = {
+    ("model_parallel", "sequence"): "DTensor's rule for",
+    ("model_parallel", "masters"): "that factor was not checked",
+    ("zero", "no_zero"): "that factor was not checked",
+}
 # The cause of all alerts, a parameter that they name, and words of the first one.
 ALERTS = {
     ("data_parallel", "hook:divided"): (REDUCTION, "words.weight", "wrong size (0.5"),
@@ -111,7 +117,9 @@ def found(tmp_path_factory):
 @pytest.mark.parametrize(("file", "name"), [(file, name) for file, names in HEALTHY.items() for name in names.split()])
 def test_a_healthy_job_is_covered_and_quiet(found, file, name):
     result = found(file, name)
-    assert (result["alerts"], result["notices"], result["coverage"]) == ([], [], 1.0)
+    assert (result["alerts"], result["coverage"]) == ([], 1.0)
+    assert bool(result["notices"]) == ((file, name) in TRUSTED), result["notices"]
+    assert all(each["code"] == "unchecked" and TRUSTED[file, name] in each["text"] for each in result["notices"])
     assert result["examined"]["applied"] == result["examined"]["update"] == ""
 
 

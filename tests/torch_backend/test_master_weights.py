@@ -49,6 +49,27 @@ def test_a_masters_gradient_that_is_changed_on_its_way_is_not_ruled_out():
     assert [notice.parameters for notice in watch.notices] == [("0.weight",)]
 
 
+@pytest.mark.parametrize("factor", [1, 0.25, 3])
+def test_a_common_factor_that_comes_in_out_of_sight_is_said(factor):
+    def move_to_master(weight):
+        masters[weight].grad = weight.grad.float() * factor
+        weight.grad = None
+
+    model = network(torch.bfloat16)
+    masters = {each: each.detach().float().requires_grad_() for each in model.parameters()}
+    for each in masters:
+        each.register_post_accumulate_grad_hook(move_to_master)
+    optimizer = torch.optim.SGD(masters.values(), 0.1)
+    with gradwatch.watch(model, optimizer, every_n_steps=1) as watch:
+        for _ in range(3):
+            backward(model)
+            optimizer.step()
+            for weight, master in masters.items():
+                weight.data.copy_(master)
+    expected = [] if factor == 1 else [f"the optimizer gets {factor} times the gradient of the job's mean loss"]
+    assert not watch.alerts and [notice.partition(",")[0] for notice in watch.notices] == expected
+
+
 def test_an_engine_that_is_not_known_is_reported_as_that():
     model = network(torch.bfloat16)
     flat = nn.utils.parameters_to_vector(model.parameters()).detach().float().requires_grad_()
