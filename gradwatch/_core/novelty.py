@@ -82,4 +82,9 @@ class Novelty:
 
     def chance_at(self, step: int) -> Chance:
         """That this step does something that is awaited."""
-        return max((each.chance_at(step) for each in self._awaited.values()), default=Chance.NONE)
+        awaited = self._awaited.values()
+        chance = max((each.chance_at(step) for each in awaited), default=Chance.NONE)
+        unchecked = [each for each in awaited if each.checked_at is None and each.checks_since < READY_CHECKS]
+        if unchecked and all(each.chance_at(step) is not Chance.LIKELY for each in unchecked):
+            return min(chance, Chance.POSSIBLE)  # the last of the budget is kept for what no check has seen yet
+        return chance

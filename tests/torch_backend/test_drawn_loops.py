@@ -20,6 +20,7 @@ ONCE_FAILED = {
     483: "an overflow is thrown away before its optimizer is known",
     582: "a branch comes one step late",
     596: "an optimizer is checked only before the resume",
+    2152: "branches that were checked already use up the budget of a rare task",
 }
 SEEDS = {*range(*map(int, os.environ.get("GRADWATCH_TEST_SEEDS", "0:6").split(":"))), *ONCE_FAILED}
 STEP_SECONDS = 1.0
