@@ -51,6 +51,7 @@ STAGES = {
     "reduction": [
         Mistake("reduction", "replicas whose gradients differ", _ONE_PROCESS),
         Mistake("applied", "an applied gradient that is not the slope of the loss", "no engine or other rank"),
+        Mistake("whole_norm", "the norm of the whole gradient", None),
     ],
     "update": [
         Mistake(

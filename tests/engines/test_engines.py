@@ -162,6 +162,14 @@ def test_a_rank_that_dies_inside_a_check_ends_the_other_as_it_would_anyway(tmp_p
     assert "in total\n" in errors[1 - dead]  # the job's own all-reduce has raised
 
 
+@pytest.mark.parametrize(
+    ("file", "name", "is_part"),
+    [("zero", "stage1", True), ("zero", "no_zero", False)],
+)
+def test_a_norm_of_one_ranks_part_is_said_to_be_that(found, file, name, is_part):
+    assert ("whole_norm" in found(file, name)["examined"]) == is_part
+
+
 def test_groups_that_train_apart_are_not_added_up(found):
     result = found("four_ranks", "two_models")
     assert not result["alerts"] and not result["notices"] and "shared by all ranks" in result["examined"]["applied"]

@@ -55,7 +55,16 @@ class RanksCheck:
             first = min(wrong, key=lambda call: call.cause.deliberate)
             results[first.rank].findings.append(first.finding(None if first.factor else missing))
         results[0].notices += [*map(_not_on_all_ranks, partial), *_clipping(job, ranks)]
+        if job.handovers or _applies_shards(ranks[0]):
+            results[0].examined["whole_norm"] = "the curve grad_norm shows only rank 0's part"
         return results
+
+
+def _applies_shards(rank: Digests) -> bool:
+    """Under ZeRO, a backward pass gives the whole gradient, and the optimizer gets a part of it."""
+    gradients = rank.gradients
+    pairs = [(applied, gradients.local.get(name)) for name, (applied, _) in gradients.applied.items()]
+    return rank.is_sharded or any(local and applied.numel < local.numel for applied, local in pairs)
 
 
 def _not_on_all_ranks(side: Crossed) -> Notice:
