@@ -2,7 +2,7 @@
 
 usage: python benchmarks/peers.py [NAME ...] [--cases DIR]... [--tools TOOL ...]
 
-Without --cases it runs the cases in this file. A file in DIR is one case, in either of two forms:
+Without --cases it runs those of peer_cases.py. A file in DIR is one case, in either of two forms:
   build() returns (model, loss_fn, batch), which has the fault. There is no twin.
   train(broken) trains under gradwatch.watch, or under the callback for Hugging Face's Trainer, and returns it.
 A peer stands in for gradwatch.watch, so all tools see the same loop. docs/peers.md gives the method and the results.
@@ -29,17 +29,17 @@ os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a pool of compilers does no
 import torch
 import torch._dynamo
 import torch.distributed as dist
-import torch.nn.functional as F
-from sklearn.datasets import load_digits
+from peer_cases import BUILT_IN, MUTANTS, STEPS, train, train_built_in, train_mutant
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
 import gradwatch
 
-STEPS = 30
 SECONDS_FOR_A_RUN = 600
 SPIKE_FACTOR, SPIKE_HISTORY = 10, 3
 ENTRIES_OF_EACH_PARAMETER = 32
+RERUN_TOLERANCE = 0.05
+MUTANTS_TITLE = "Mutants in bfloat16"  # this group has one twin for all its cases
 PARAMETER_COUNT = multiprocessing.Value("q", 0)  # shared with the forked runs
 
 
@@ -65,6 +65,18 @@ class Peer:
 
     def __exit__(self, kind, error, traceback):
         return isinstance(error, Finished)
+
+
+class FirstSteps(Peer):
+    """Only ends the training early. TrainCheck watches it from outside: see peer_traincheck.py."""
+
+    passes_left = 4
+
+    def forward(self, loss_fn, batch):
+        if not self.passes_left:
+            raise Finished
+        self.passes_left -= 1
+        return super().forward(loss_fn, batch)
 
 
 class DetectAnomaly(Peer):
@@ -112,31 +124,57 @@ class NormLogger(Peer):
         return False
 
 
-class Gradcheck(Peer):
-    """`torch.autograd.gradcheck` on the first batch, with everything that a careful user would do to make it work."""
+def widened(model, batch, dtype):
+    """As if the user had taken out every cast to a narrower type. Each run has a process of its own."""
+    torch.set_default_dtype(dtype)
+    if dtype == torch.float64:
+        torch.Tensor.float = torch.Tensor.double
+    else:
+        autocast = torch.autocast
+        torch.autocast = lambda device, *_, **__: autocast(device, enabled=False)
+    batch = tree_map_only(torch.Tensor, lambda each: each.to(dtype) if each.is_floating_point() else each, batch)
+    return model.to(dtype), batch
 
-    dtype, tolerances = torch.float64, ()
+
+class OnFirstBatch(Peer):
+    """A test that takes the place of the training. A subclass has `agrees(loss_fn, batch)`."""
 
     def forward(self, loss_fn, batch):
         try:
             if dist.is_initialized():
-                self.notices.append("it perturbs one process's inputs, and the loss spans ranks")
+                self.notices.append("it tests one process, and the loss spans ranks")
             elif not self.agrees(loss_fn, batch):
                 self.alerts.append("mismatch")
         except Exception as error:
             self.notices.append(f"{type(error).__name__}: {error}")
         raise Finished
 
+
+class Float32Rerun(OnFirstBatch):
+    """What a user who suspects bfloat16 does: compares each parameter's gradient with the one in float32."""
+
     def agrees(self, loss_fn, batch):
-        model, dtype = self.model.to(self.dtype), self.dtype
-        batch = tree_map_only(torch.Tensor, lambda each: each.to(dtype) if each.is_floating_point() else each, batch)
-        # As if the user had taken out every cast to a narrower type. Each run has a process of its own.
-        torch.set_default_dtype(dtype)
-        if dtype == torch.float64:
-            torch.Tensor.float = torch.Tensor.double
-        else:
-            autocast = torch.autocast
-            torch.autocast = lambda device, *_, **__: autocast(device, enabled=False)
+        as_trained = self.gradients(self.model, loss_fn, batch)
+        model, batch = widened(self.model, batch, torch.float32)
+        pairs = zip(as_trained, self.gradients(model, loss_fn, batch), strict=True)
+        return all((narrow - wide).norm() <= RERUN_TOLERANCE * wide.norm() for narrow, wide in pairs)
+
+    @staticmethod
+    def gradients(model, loss_fn, batch):
+        torch.manual_seed(0)
+        model.zero_grad()
+        loss_fn(model, batch).backward()
+        return [each.grad.double() for each in model.parameters() if each.grad is not None]
+
+
+class Gradcheck(OnFirstBatch):
+    """`torch.autograd.gradcheck`, with everything that a careful user would do to make it work."""
+
+    dtype = torch.float64
+    tolerances = ()
+
+    def agrees(self, loss_fn, batch):
+        model, batch = widened(self.model, batch, self.dtype)
         buffers = [(each, each.clone()) for each in model.buffers()]
         parameters = [each for each in model.parameters() if each.requires_grad]
         torch.manual_seed(0)
@@ -190,7 +228,7 @@ def as_trainer_callback(peer_class):
             self.stack = ExitStack()
             self.peer = self.stack.enter_context(peer_class(model, optimizer))
             self.alerts, self.notices = self.peer.alerts, self.peer.notices
-            if isinstance(self.peer, Gradcheck):
+            if isinstance(self.peer, OnFirstBatch):
                 self.hook = model.register_forward_pre_hook(self.check, with_kwargs=True)
 
         def check(self, model, _, inputs):
@@ -212,139 +250,8 @@ TOOLS = {
     "gradcheck": Gradcheck,
     "gradcheck32": LooseGradcheck,
     "norm_logger": NormLogger,
+    "float32_rerun": Float32Rerun,
 }
-
-
-# The built-in cases. Each is a function of (hidden values, gain, broken, step), between two linear layers.
-
-
-class RmsNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, gain, fault):
-        scale = x.square().mean(-1, keepdim=True).add(1e-6).rsqrt()
-        ctx.save_for_backward(x * scale, scale, gain)
-        ctx.fault = fault
-        return x * scale * gain
-
-    @staticmethod
-    def backward(ctx, upstream):
-        unit, scale, gain = ctx.saved_tensors
-        inner = upstream * gain
-        projection = 0 if ctx.fault == "term" else unit * (inner * unit).mean(-1, keepdim=True)
-        return scale * (inner - projection), None if ctx.fault == "gain" else (upstream * unit).sum(0), None
-
-
-class Silu(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, corrupt):
-        ctx.save_for_backward(x)
-        ctx.corrupt = corrupt
-        return F.silu(x)
-
-    @staticmethod
-    def backward(ctx, upstream):
-        (x,) = ctx.saved_tensors
-        gradient = upstream * x.sigmoid() * (1 + x * (1 - x.sigmoid()))
-        return ctx.corrupt(gradient) if ctx.corrupt else gradient, None
-
-
-class LogSumExp(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, broken):
-        ctx.save_for_backward(x)
-        ctx.broken = broken
-        return x.logsumexp(-1, keepdim=True)
-
-    @staticmethod
-    def backward(ctx, upstream):
-        return ctx.saved_tensors[0].softmax(-1) * (upstream[:1] if ctx.broken else upstream), None
-
-
-def silu_with(corrupt):
-    return lambda x, gain, broken, step: Silu.apply(x * gain, corrupt if broken else None)
-
-
-def without_float64(x, gain, broken, step):
-    if x.dtype == torch.float64:
-        raise TypeError("this kernel has no float64")
-    return Silu.apply(x * gain, torch.neg if broken else None)
-
-
-def at_one_step(factor):
-    return lambda x, gain, broken, step: Silu.apply(x * gain, factor.__mul__ if broken and step == 21 else None)
-
-
-def padded_attention(x, gain, broken, step):
-    mask = x.new_zeros(4, 4)
-    mask[0] = torch.finfo(torch.float32).min if broken else -torch.inf
-    return F.scaled_dot_product_attention(*[(x * gain).view(-1, 1, 4, 4)] * 3, attn_mask=mask).flatten(1)
-
-
-def power_of_two(x, gain, broken, step):
-    exponent = torch.arange(16) % 3 - 1
-    return torch.ldexp(x * gain, exponent if broken else exponent.float())
-
-
-def repeated_indices(x, gain, broken, step):
-    grid = torch.zeros_like(x)
-    grid[:, torch.arange(16) // (2 if broken else 1)] = x * gain
-    return grid
-
-
-def sqrt_under_where(x, gain, broken, step):
-    return gain * torch.where(x > 0.1, (x if broken else x.clamp(min=0.1)).sqrt(), x)
-
-
-def rounding(x, gain, broken, step):
-    """The twin is a straight-through estimator: its gradient is meant not to be the derivative."""
-    return gain * ((8 * x).round() / 8 if broken else x + ((8 * x).round() / 8 - x).detach())
-
-
-BUILT_IN = {
-    "backward_drops_a_term": lambda x, gain, broken, step: RmsNorm.apply(x, gain, broken and "term"),
-    "backward_returns_none": lambda x, gain, broken, step: RmsNorm.apply(x, gain, broken and "gain"),
-    "backward_9_percent_off": silu_with(lambda gradient: 1.09 * gradient),
-    "backward_half_a_percent_off": silu_with(lambda gradient: 1.005 * gradient),
-    "backward_assumes_uniform_rows": lambda x, gain, broken, step: gain * (x - LogSumExp.apply(x, broken)),
-    "backward_wrong_in_float32_only": silu_with(lambda g: g if g.dtype == torch.float64 else -g),
-    "backward_wrong_and_no_float64": without_float64,
-    "backward_gives_nan": silu_with(lambda gradient: gradient * torch.nan),
-    "one_step_flips_sign": at_one_step(torch.tensor(-1.0)),
-    "one_step_100_times_too_large": at_one_step(torch.tensor(100.0)),
-    "torch_attention_padded_row": padded_attention,
-    "torch_ldexp_negative_exponent": power_of_two,
-    "torch_repeated_indices": repeated_indices,
-    "torch_sqrt_under_where": sqrt_under_where,
-    "round_without_straight_through": rounding,
-}
-
-
-class Host(nn.Module):
-    def __init__(self, between, broken):
-        super().__init__()
-        self.first, self.gain, self.last = nn.Linear(64, 16), nn.Parameter(torch.ones(16)), nn.Linear(16, 10)
-        self.between, self.broken = between, broken
-
-    def forward(self, images, step):
-        return self.last(self.between(self.first(images), self.gain, self.broken, step))
-
-
-def train_built_in(between, broken):
-    torch.manual_seed(0)
-    images, labels = load_digits(return_X_y=True)
-    images, labels = torch.tensor(images, dtype=torch.float32) / 16, torch.tensor(labels)
-    batches = list(zip(images.split(48), range(STEPS), labels.split(48), strict=False))
-    return train(Host(between, broken), lambda model, batch: F.cross_entropy(model(*batch[:2]), batch[2]), batches)
-
-
-def train(model, loss_fn, batches):
-    optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad])
-    with tempfile.TemporaryDirectory() as logs, gradwatch.watch(model, optimizer, log_dir=logs) as watch:
-        for batch in batches:
-            optimizer.zero_grad()
-            watch.forward(loss_fn, batch).backward()
-            optimizer.step()
-    return watch
 
 
 # Running them
@@ -408,6 +315,10 @@ def runs_of_built_in(between):
     return [lambda peer, broken=broken: train_built_in(between, broken) for broken in (True, False)]
 
 
+def runs_of_mutant(name):
+    return [lambda peer: train_mutant(name, must_strike=not peer)]
+
+
 def row(make_runs, tools):
     runs = make_runs()
     return {tool: [apart(partial(outcome, run, tool)) for run in runs] for tool in tools}
@@ -427,32 +338,62 @@ def cell(said):
     return (faulty or "-") + "".join(f"; twin: {each}" for each in twin if flags(each) or each not in ("", faulty))
 
 
-def table(title, cases, tools):
-    def line(*cells):
-        print("|", " | ".join(map(str, cells)), "|", flush=True)
+def print_row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
 
+
+def measure(make_runs, tools):
+    """What each tool said of each run of one case."""
+    said = apart(partial(row, make_runs, tools))
+    if isinstance(said, str):  # the case could not be loaded
+        return {tool: [said] for tool in tools}
+    return said
+
+
+def print_remarks(name, said):
+    winners = [tool for tool in said if finds(said[tool])]
+    if winners and "gradwatch" in said and "gradwatch" not in winners:
+        print(f"{name}: found by {', '.join(winners)}, and not by gradwatch")
+    for tool, runs in said.items():
+        for reason in dict.fromkeys(each for each in runs if each and not flags(each)):
+            print(f"{name}, {tool}: {' '.join(reason.split())[:200]}")
+
+
+def table(title, cases, tools):
+    """Prints the table of one group of cases, and returns whether every run ended without an error."""
     print(f"\n{title}\n")
-    line("Case", "Parameters", *tools)
+    print_row("Case", "Parameters", *tools)
     print("|---" * (len(tools) + 2) + "|")
+    shared_twin = {}
+    if title == MUTANTS_TITLE:
+        shared_twin = measure(partial(runs_of_mutant, None), tools)
     rows = {}
     for name, make_runs in cases.items():
         PARAMETER_COUNT.value = 0
-        said = apart(partial(row, make_runs, tools))
-        rows[name] = said = {tool: [said] for tool in tools} if isinstance(said, str) else said
+        rows[name] = {tool: runs + shared_twin.get(tool, []) for tool, runs in measure(make_runs, tools).items()}
         size = f"{PARAMETER_COUNT.value:,}" if PARAMETER_COUNT.value else ""  # only a peer counts them
-        line(name, size, *(cell(said[tool]) for tool in tools))
+        print_row(name, size, *map(cell, rows[name].values()))
     columns = [[said[tool] for said in rows.values()] for tool in tools]
-    line(f"**Found, of {len(rows)}**", "", *(sum(map(finds, column)) for column in columns))
-    if twins := sum(len(said) - 1 for said in columns[0]):
-        line(f"**False alarms, of {twins}**", "", *(sum(any(map(flags, s[1:])) for s in c) for c in columns))
+    print_row(f"**Found, of {len(rows)}**", "", *(sum(map(finds, column)) for column in columns))
+    twins = list(shared_twin.values()) or [[twin for runs in column for twin in runs[1:]] for column in columns]
+    if twins[0]:
+        print_row(f"**False alarms, of {len(twins[0])}**", "", *(sum(map(flags, column)) for column in twins))
     print()
     for name, said in rows.items():
-        if "gradwatch" in said and not finds(said["gradwatch"]) and (winners := [t for t in tools if finds(said[t])]):
-            print(f"{name}: found by {', '.join(winners)}, and not by gradwatch")
-        for tool in tools:
-            for reason in dict.fromkeys(each for each in said[tool] if each and not flags(each)):
-                print(f"{name}, {tool}: {' '.join(reason.split())[:200]}")
-    return not any(each.startswith("error") for column in columns for said in column for each in said)
+        print_remarks(name, said)
+    return not any(each.startswith("error") for column in columns for runs in column for each in runs)
+
+
+def groups_of_cases(folders):
+    if folders:
+        return {
+            str(folder): {path.stem: partial(runs_of_file, path.resolve()) for path in sorted(folder.glob("*.py"))}
+            for folder in folders
+        }
+    return {
+        "Built-in cases": {name: partial(runs_of_built_in, between) for name, between in BUILT_IN.items()},
+        MUTANTS_TITLE: {name: partial(runs_of_mutant, name) for name in MUTANTS},
+    }
 
 
 def main():
@@ -461,10 +402,7 @@ def main():
     parser.add_argument("--cases", type=Path, action="append", default=[], metavar="DIR")
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
     options = parser.parse_args()
-    groups = {
-        str(folder): {path.stem: partial(runs_of_file, path.resolve()) for path in sorted(folder.glob("*.py"))}
-        for folder in options.cases
-    } or {"Built-in cases": {name: partial(runs_of_built_in, between) for name, between in BUILT_IN.items()}}
+    groups = groups_of_cases(options.cases)
     if empty := [title for title, cases in groups.items() if not cases]:
         parser.error(f"no case in {empty[0]}")
     if unknown := set(options.names).difference(*groups.values()):
