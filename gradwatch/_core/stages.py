@@ -51,6 +51,8 @@ STAGES = {
     "reduction": [
         Mistake("reduction", "replicas whose gradients differ", _ONE_PROCESS),
         Mistake("applied", "an applied gradient that is not the slope of the loss", "no engine or other rank"),
+        Mistake("common_factor", "a wrong factor on all gradients", None),
+        Mistake("dtensor_rules", "a wrong rule in DTensor", None),
         Mistake("whole_norm", "the norm of the whole gradient", None),
     ],
     "update": [

@@ -23,9 +23,9 @@ HEALTHY = {
 }
 # What a healthy job has to take on trust, and says so.
 TRUSTED = {
-    ("model_parallel", "sequence"): "DTensor's rule for",
-    ("model_parallel", "masters"): "that factor was not checked",
-    ("zero", "no_zero"): "that factor was not checked",
+    ("model_parallel", "sequence"): {"dtensor_rules"},
+    ("model_parallel", "masters"): {"common_factor"},
+    ("zero", "no_zero"): {"common_factor"},
 }
 # The cause of all alerts, a parameter that they name, and words of the first one.
 ALERTS = {
@@ -117,9 +117,8 @@ def found(tmp_path_factory):
 @pytest.mark.parametrize(("file", "name"), [(file, name) for file, names in HEALTHY.items() for name in names.split()])
 def test_a_healthy_job_is_covered_and_quiet(found, file, name):
     result = found(file, name)
-    assert (result["alerts"], result["coverage"]) == ([], 1.0)
-    assert bool(result["notices"]) == ((file, name) in TRUSTED), result["notices"]
-    assert all(each["code"] == "unchecked" and TRUSTED[file, name] in each["text"] for each in result["notices"])
+    assert (result["alerts"], result["notices"], result["coverage"]) == ([], [], 1.0)
+    assert {"dtensor_rules", "common_factor"} & set(result["examined"]) == TRUSTED.get((file, name), set())
     assert result["examined"]["applied"] == result["examined"]["update"] == ""
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from recipes import examined
 from torch import nn
 
 import gradwatch
@@ -66,8 +67,9 @@ def test_a_common_factor_that_comes_in_out_of_sight_is_said(factor):
             optimizer.step()
             for weight, master in masters.items():
                 weight.data.copy_(master)
-    expected = [] if factor == 1 else [f"the optimizer gets {factor} times the gradient of the job's mean loss"]
-    assert not watch.alerts and [notice.partition(",")[0] for notice in watch.notices] == expected
+    assert not watch.alerts and not watch.notices
+    expected = "" if factor == 1 else f"the optimizer gets {factor} times the gradient of the job's mean loss"
+    assert examined().get("common_factor", "").partition(",")[0] == expected
 
 
 def test_an_engine_that_is_not_known_is_reported_as_that():

@@ -130,7 +130,9 @@ class AppliedCheck:
         fit = min(fits, key=lambda each: (each.faults, bool(each.calls) != bool(each.faults)))
         if fit.pairs:
             result.add(_verdicts(job, fit))
-            result.notices += self._divided_again(job, fit, known) or _unexplained_factor(job, fit, known)
+            result.notices += self._divided_again(job, fit, known)
+            if reason := _unexplained_factor(job, fit, known):
+                result.examined["common_factor"] = reason
         else:
             result.examined[PATH] = "no gradient was shared by all ranks, and left as the backward passes gave it"
         return result, [each for each in fit.calls if not each.behind]
@@ -180,18 +182,17 @@ class AppliedCheck:
         return [Notice(text, "altered_gradient", names, key="divided again")]
 
 
-def _unexplained_factor(job: Job, fit: _Fit, known: float | None) -> list[Notice]:
+def _unexplained_factor(job: Job, fit: _Fit, known: float | None) -> str | None:
     """A common factor that came in out of sight passes as clipping, though it may be a fault."""
     factor = fit.factor * (known or 1.0)
     readings = (factor, fit.factor, fit.factor * job.passes)  # a pipeline takes the mean over its micro-batches
     distance = min(abs(reading / each - 1) for reading in readings for each in fit.conventions)
     if not fit.is_conventional or distance <= fit.pairs[0].allowance:
-        return []
-    text = (
-        f"the optimizer gets {factor / fit.conventions[0]:.3g} times the gradient of the job's mean loss, and that "
-        "factor was not checked: gradwatch could not see where it came in. Clipping or a loss scale would explain it."
+        return None
+    return (
+        f"the optimizer gets {factor / fit.conventions[0]:.3g} times the gradient of the job's mean loss, which "
+        "clipping or a loss scale would explain"
     )
-    return [Notice(text, key="unexplained factor")]
 
 
 def _known_factor(job: Job) -> float | None:

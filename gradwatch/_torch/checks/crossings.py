@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from gradwatch._core.checks import Request, Result
-from gradwatch._core.records import Notice
+from gradwatch._core.records import list_names
 from gradwatch._torch.distributed.crossings import Crossed, Crossings
 from gradwatch._torch.engines.table import is_engines_hook
 from gradwatch._torch.localize.causes import cause_at, definition_lines
@@ -52,20 +52,22 @@ class CrossingsCheck:
             is_graph = node.kernel is not None and node.kernel.is_graph
             if reason := self._refusals.get(node.signature, _COMPILED if is_graph else _NOT_PLANNED):
                 unchecked.setdefault((node.signature, reason), []).append(node)
-        result = Result(notices=self._trusted_rules(reached))
+        result = Result(examined=self._trusted_rule(reached))
         for (_, reason), nodes in unchecked.items():
             result.add(unchecked_behind(recording, nodes, reason))
         return result
 
-    def _trusted_rules(self, reached: list[Node]) -> list[Notice]:
-        """One for each operator on DTensors whose test across the ranks has been refused."""
-        notices = {}
-        for node in reached:
-            is_on_dtensors = node.kind is Kind.OPERATOR and node.is_distributed and not node.operator.communicates
-            if is_on_dtensors and (reason := self._refusals.get(node.signature)):
-                rule = f"DTensor's rule for {node.operator.name}"
-                notices[rule] = Notice(f"{rule} was not checked, only its kernels on each rank: {reason}", key=rule)
-        return list(notices.values())
+    def _trusted_rule(self, reached: list[Node]) -> dict[str, str]:
+        """Names the operators on DTensors whose test across the ranks has been refused."""
+        names = {
+            node.operator.name
+            for node in reached
+            if node.kind is Kind.OPERATOR and node.is_distributed and not node.operator.communicates
+            if self._refusals.get(node.signature)
+        }
+        if not names:
+            return {}
+        return {"dtensor_rules": f"for {list_names(sorted(names))}, only the kernels on each rank could be tested"}
 
     def take(self) -> dict[Hashable, Crossed]:
         crossed = self._crossed
