@@ -49,7 +49,7 @@ class RandomStreams:
         traceable = profiler is None or callable(profiler)
         try:
             if traceable:
-                sys.setprofile(self._on_event)
+                sys.setprofile(self.on_profile_event)
             else:
                 self._search([np.random.rand, random.random], ())
             yield
@@ -58,7 +58,7 @@ class RandomStreams:
                 sys.setprofile(profiler)
             self.rewind()
 
-    def _on_event(self, frame: FrameType, event: str, _: object) -> None:
+    def on_profile_event(self, frame: FrameType, event: str, _: object) -> None:
         if event == "call" and str(frame.f_globals.get("__name__")).partition(".")[0] not in _FRAMEWORKS:
             names = frame.f_code.co_names
             self._search([*frame.f_locals.values(), *map(frame.f_globals.get, names)], names)

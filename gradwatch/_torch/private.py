@@ -459,6 +459,14 @@ def keep_out_of_dynamo(function: Any) -> Any:
     return function
 
 
+def keep_callees_out_of_dynamo(function: Any) -> None:
+    """`keep_out_of_dynamo`, for the function and all that it calls."""
+    if place := locate("torch._dynamo.eval_frame:set_code_exec_strategy"):
+        module, name = place
+        skip = module.FrameAction.SKIP
+        getattr(module, name)(function.__code__, module.FrameExecStrategy(skip, skip))
+
+
 def is_transformed(tensor: Tensor) -> bool:
     """A wrapper that a `torch.func` transform has made."""
     return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))

@@ -387,3 +387,7 @@ def _refill(container: Any, saved: Any) -> None:
         container.update(saved)
     else:
         container.extend(saved)
+
+
+# Python also calls a profiler inside compiled code, where Dynamo would take its frames for the user's.
+private.keep_callees_out_of_dynamo(RandomStreams.on_profile_event)

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -136,6 +138,19 @@ def test_outputs_that_alias_each_other_or_are_detached():
         compiled = torch.compile(block, backend=Compiler(factor))
         report = gradwatch.check(*around(lambda x, f=compiled: sum(each.view_as(x) for each in f(x))))
         assert bool(report.alerts) == (factor < 0) and report.coverage == 1, str(report)
+
+
+def test_dynamo_looks_at_none_of_the_frames_that_follow_random_generators(monkeypatch):
+    files = set()
+    convert = torch._dynamo.convert_frame.CatchErrorsWrapper.__call__
+
+    def noting(wrapper, frame, *args, **kwargs):
+        files.add(Path(frame.f_code.co_filename).name)
+        return convert(wrapper, frame, *args, **kwargs)
+
+    monkeypatch.setattr(torch._dynamo.convert_frame.CatchErrorsWrapper, "__call__", noting)
+    assert not gradwatch.check(*around(torch.compile(lambda x: x.sin(), backend="aot_eager"))).alerts
+    assert Path(__file__).name in files and "random_streams.py" not in files
 
 
 def test_a_compiled_scan():
