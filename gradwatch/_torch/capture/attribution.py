@@ -20,8 +20,10 @@ _RELAY = (lambda function, /, *args, **kwargs: function(*args, **kwargs)).__code
 _OWN_WARNINGS = ("ignore", None, Warning, re.compile(r"gradwatch\._torch\."), 0)
 
 
-def as_called_from(caller: FrameType, function: Callable[..., Any]) -> Callable[..., Any]:
+def as_called_from(caller: FrameType | None, function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, behind frames that have the files, lines and modules of `caller` and of the frames above it."""
+    if caller is None:  # autograd's thread for a device calls a hook such as `torch.neg` from C++
+        return function
     if _is_debugged():  # a breakpoint on one of those lines would stop there again
         return function
     frame: FrameType | None = caller

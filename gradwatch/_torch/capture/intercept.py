@@ -73,7 +73,7 @@ class Listener(TorchFunctionMode):
         if torch.compiler.is_compiling() or private.is_jit_tracing():
             return func(*args, **kwargs)
         try:
-            proceed = as_called_from(sys._getframe(1), func)
+            proceed = as_called_from(sys._getframe().f_back, func)
             return self._handle(proceed, func, types, args, kwargs) if self.is_open else proceed(*args, **kwargs)
         finally:
             if not self.is_open:
