@@ -56,4 +56,4 @@ def test_the_run_command_on_ppo(middle):
         [sys.executable, "-m", "gradwatch", "run", "train.py"], capture_output=True, text=True, check=True
     )
     assert "coverage 100%" in done.stderr and ("first wrong in Kernel" in done.stderr) == (middle == "WRONG")
-    assert ("0 alerts, " in done.stderr) == (middle == "RIGHT")
+    assert (", 0 alerts, " in done.stderr) == (middle == "RIGHT")
