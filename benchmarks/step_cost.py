@@ -4,39 +4,57 @@ usage: python benchmarks/step_cost.py [--device cuda] [--rounds N]
 """
 
 import argparse
+import contextlib
+import math
+import multiprocessing
 import statistics
 import time
 
 import models
+import numpy as np
 import torch
 from timing import Loop, now
 
+MODES = ("bare", "in a plain loop", "through watch.forward")
+EARLY_STEPS = 256  # they are checked, traced and have their inputs hashed
+TURNS = 200
+STEPS_IN_A_TURN = 5
 
-def fixed_cost(device):
-    """Of a model of 100 tensors. Bare and watched steps take turns, and the means include the logs' batched writes."""
+
+def take_turns(mode, device, connection):
+    """Trains a model of 100 tensors for one turn at each request, and answers with the mean time of a step."""
+    torch.set_num_threads(1)
     layers = torch.nn.Sequential(*(torch.nn.LayerNorm(8) for _ in range(50))).to(device)
     loop = Loop(layers, lambda model, batch: model(batch).sin().sum(), torch.randn(4, 8, device=device))
     clock = time.process_time if device == "cpu" else now
+    with contextlib.nullcontext() if mode == "bare" else loop.watched(every_n_steps=10**9) as watch:
+        while steps := connection.recv():
+            start = clock()
+            for _ in range(steps):
+                loop.batch = torch.randn_like(loop.batch)
+                loop.step(watch if mode == "through watch.forward" else None)
+            connection.send((clock() - start) / steps)
 
-    def mean_step(watch=None, steps=100):
-        start = clock()
-        for _ in range(steps):
-            loop.batch = torch.randn_like(loop.batch)
-            loop.step(watch)
-        return (clock() - start) / steps
 
-    bare = []
-    extra = {"in a plain loop": [], "through watch.forward": []}
-    for _ in range(5):
-        with loop.watched(every_n_steps=10**9) as watch:
-            mean_step(watch, 256)  # early steps are checked, traced and have their inputs hashed
-            watched = mean_step(), mean_step(watch)
-        bare.append(mean_step())
-        for samples, seconds in zip(extra.values(), watched, strict=True):
-            samples.append(seconds - bare[-1])
-    for name, samples in extra.items():
-        added = 1e3 * statistics.median(samples)
-        print(f"{name}, an unchecked step adds {added:.2f} ms to {1e3 * statistics.median(bare):.1f} ms", flush=True)
+def fixed_cost(device):
+    """A machine's speed drifts by more than is measured here, so one process for each mode takes short turns."""
+    context = multiprocessing.get_context("spawn")
+    connections = {}
+    for mode in MODES:
+        connections[mode], theirs = context.Pipe()
+        context.Process(target=take_turns, args=(mode, device, theirs)).start()
+    seconds = {mode: [] for mode in MODES}
+    for steps in [EARLY_STEPS, *[STEPS_IN_A_TURN] * TURNS]:
+        for mode, connection in connections.items():
+            connection.send(steps)
+            seconds[mode].append(connection.recv())
+    for connection in connections.values():
+        connection.send(0)
+    bare = 1e3 * np.array(seconds["bare"][1:])
+    for mode in MODES[1:]:
+        added = 1e3 * np.array(seconds[mode][1:]) - bare
+        error = added.std() / math.sqrt(TURNS)
+        print(f"{mode}, an unchecked step adds {added.mean():.2f} ± {error:.2f} ms to {bare.mean():.1f} ms", flush=True)
 
 
 def measure(build, device, rounds):
