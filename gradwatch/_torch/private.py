@@ -178,12 +178,13 @@ def norms(tensors: Sequence[Tensor], dtype: torch.dtype | None) -> Sequence[Tens
     return torch._foreach_norm(list(tensors), 2, dtype=dtype)
 
 
-def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    torch._foreach_copy_(targets, sources)
+def concatenated(tensors: list[Tensor]) -> Tensor:
+    """Flat, in their common dtype. Of a single tensor it may be a view."""
+    return torch._C._nn.flatten_dense_tensors(tensors)
 
 
 def without_autograd() -> AbstractContextManager[None]:
-    """Unlike `no_grad` it also leaves out version counters, which halves the time of a tiny copy."""
+    """Unlike `no_grad` it also leaves out the tracking of views, which takes longer than a tiny view itself."""
     return cast(AbstractContextManager[None], torch._C._AutoDispatchBelowADInplaceOrView())
 
 
@@ -259,8 +260,9 @@ def without_function_modes() -> AbstractContextManager[None]:
 
 def without_dispatch_modes() -> AbstractContextManager[None]:
     """Selective checkpointing counts operators in a dispatch mode, and must not count gradwatch's."""
-    modes = torch._C._len_torch_dispatch_stack()
-    return cast(AbstractContextManager[None], torch._C._DisableTorchDispatch() if modes else nullcontext())
+    if not torch._C._len_torch_dispatch_stack():
+        return nullcontext()
+    return cast(AbstractContextManager[None], torch._C._DisableTorchDispatch())
 
 
 def dispatch_modes() -> list[Any]:

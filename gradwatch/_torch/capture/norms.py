@@ -2,10 +2,9 @@
 
 import math
 import threading
-from collections import deque
 from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import accumulate, compress, count
+from functools import lru_cache, partial
+from itertools import compress, count
 from operator import attrgetter, is_not, sub
 from types import NoneType
 from typing import Any, NamedTuple
@@ -21,12 +20,9 @@ from gradwatch._torch import devices, private
 from gradwatch._torch.tensors import local_part
 
 SMALL_TOTAL = 2**16  # numbers in all gradients; up to here a call of torch for each costs more than a copy of all
-KEPT_BUFFERS = 16
 _gradient = attrgetter("grad")
 _device = attrgetter("device")
 _format = attrgetter("device", "dtype")
-_shape = attrgetter("shape")
-_is_cpu = attrgetter("is_cpu")
 _layout = attrgetter("layout")
 _is_present = partial(is_not, None)
 
@@ -55,32 +51,11 @@ class Reading(NamedTuple):
         return norms
 
 
-class _Packed:
-    """One float64 buffer for a list of small gradients, whose norms then take four calls in all."""
-
-    def __init__(self, shapes: list[torch.Size]) -> None:
-        self.shapes = shapes
-        sizes = [shape.numel() for shape in shapes]
-        self._starts = np.array([0, *accumulate(sizes[:-1])])
-        self._array = np.empty(sum(sizes))
-        with torch.inference_mode(False):
-            self._flat = torch.from_numpy(self._array)
-            self._views = [part.view(shape) for part, shape in zip(self._flat.split(sizes), shapes, strict=True)]
-
-    def norms(self, gradients: list[Tensor]) -> NDArray[np.float64]:
-        with private.without_autograd():
-            private.copy_each(self._views, gradients)
-            self._flat.mul_(self._flat)
-        squares: NDArray[np.float64] = np.add.reduceat(self._array, self._starts)
-        return np.sqrt(squares)
-
-
 class Norms:
     """Where the loop clips by norm, those norms are used and nothing is computed."""
 
     def __init__(self) -> None:
         self._clipped: tuple[dict[int, int], list[int], Tensor] | None = None
-        self._buffers: deque[_Packed] = deque(maxlen=KEPT_BUFFERS)
         self._streams: dict[torch.device, devices.SideStream] = {}
         self._read_beside: tuple[list[Tensor], list[int]] | None = None
         """The gradients that a side stream is reading, and their versions."""
@@ -128,8 +103,8 @@ class Norms:
             return Reading(present, np.zeros(0))
         if self._clipped and not scale and (order := self._order_in_clipping(gradients)):
             return Reading(present, _to_host(self._clipped[2]), order)
-        if not scale and kinds == {Tensor} and (packed := self._buffer_for(gradients)):
-            return Reading(present, packed.norms(gradients))
+        if not scale and kinds == {Tensor} and (norms := _small_norms(gradients)) is not None:
+            return Reading(present, norms)
         return Reading(present, self._read_on_device(gradients, scale))
 
     def _read_on_device(
@@ -146,22 +121,6 @@ class Norms:
             if scale:
                 norms = norms / scale(torch.ones((), device=norms.device))
             return _to_host(norms)
-
-    def _buffer_for(self, gradients: list[Tensor]) -> _Packed | None:
-        """None unless they are few numbers, and dense real ones on the CPU."""
-        if not all(map(_is_cpu, gradients)) or set(map(_layout, gradients)) != {torch.strided}:
-            return None
-        if any(map(Tensor.is_complex, gradients)):
-            return None
-        shapes = list(map(_shape, gradients))
-        for packed in self._buffers:
-            if packed.shapes == shapes:
-                return packed
-        sizes = list(map(torch.Size.numel, shapes))
-        if sum(sizes) > SMALL_TOTAL or not all(sizes):
-            return None
-        self._buffers.appendleft(_Packed(shapes))
-        return self._buffers[0]
 
     def _order_in_clipping(self, gradients: list[Tensor]) -> list[int] | None:
         """None unless these were all clipped, and clipping was the only write to them."""
@@ -192,6 +151,28 @@ def _as_array(norms: Tensor) -> NDArray[np.float64]:
 
 def _to_host(norms: Tensor) -> NDArray[np.float64] | devices.Transfer:
     return _as_array(norms) if norms.is_cpu else devices.Transfer(norms)
+
+
+def _small_norms(gradients: list[Tensor]) -> NDArray[np.float64] | None:
+    """From one copy of them all. None unless they are few numbers, and dense real ones on the CPU."""
+    starts = _starts(tuple(map(Tensor.numel, gradients))) if gradients[0].is_cpu else None
+    if starts is None:
+        return None
+    with private.without_autograd():
+        try:
+            flat = private.concatenated(gradients)
+        except RuntimeError:  # one is sparse or on another device, and asking each first would double the cost
+            return None
+        if flat.is_complex():
+            return None
+        squares = flat.double().square().numpy()
+    norms: NDArray[np.float64] = np.sqrt(np.add.reduceat(squares, starts))
+    return norms
+
+
+@lru_cache(16)
+def _starts(sizes: tuple[int, ...]) -> NDArray[np.int64] | None:
+    return np.cumsum([0, *sizes[:-1]]) if all(sizes) and sum(sizes) <= SMALL_TOTAL else None
 
 
 def _norms(gradients: list[Tensor]) -> Tensor:
