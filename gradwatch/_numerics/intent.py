@@ -1,5 +1,9 @@
 """Tells from a forward pass alone whether its derivative can be what the author wanted."""
 
+import math
+
+import numpy as np
+
 from gradwatch._numerics.gap import Vector
 from gradwatch._numerics.slopes import Function, typical_size, within_domain
 from gradwatch._numerics.tolerances import FLOAT32_UNIT
@@ -26,10 +30,11 @@ class Line:
         """Piece by piece: every output that moves at all moves just as an input does."""
         unit = self._function.unit
         x0, y0 = self._at(0)
-        x1, y1 = self._at(max(8 * unit, 2.0**-12))
+        short = max(8 * unit, 2.0**-12)
+        x1, y1 = self._at(short)
         moved = int((y0 != y1).sum())
-        if not moved:  # a scalar loss may only have been rounded
-            return len(y0) > 8 or bool((y0 == self._along_gradient()).all())
+        if not moved:
+            return not self._rounding_hides_slope(y0, short)
         following = 0
         for start in range(0, len(y0) - len(x0) + 1, len(x0)):
             before = y0[start : start + len(x0)]
@@ -38,11 +43,20 @@ class Line:
             following += int(((before != after) & is_input).sum())
         return following >= ON_ONE_PIECE * moved
 
-    def _along_gradient(self) -> Vector:
-        """The outputs after a long move in which the numbers' effects add up, if the backward pass is near right."""
-        gradient = self._function.backward({})[1].get(self._name, self._direction)
+    def _rounding_hides_slope(self, outputs: Vector, t: float) -> bool:
+        """As for 20 + tanh(x) in bfloat16: on a longer path, the first outputs to move do so by one rounding step.
+
+        The path follows the gradient's sign, so that the numbers' effects on a scalar loss add up.
+        """
+        function = self._function
+        gradient = function.backward({})[1].get(self._name, self._direction)
         move = within_domain(self._start, abs(self._direction) * (1.0 - 2.0 * (gradient < 0)))
-        return self._function.forward({self._name: self._function.rounded(self._name, self._start + move)})
+        for share in np.geomspace(t, 1, 1 - round(math.log2(t))).tolist():
+            moved = function.rounded(self._name, self._start + share * move)
+            change = abs(function.forward({self._name: moved}) - outputs)
+            if change.any():
+                return bool((change <= 4 * function.unit * abs(outputs)).all())
+        return False
 
     def jumps(self) -> bool:
         """Halves the interval, keeping the half with the larger change. Only a jump keeps its size."""

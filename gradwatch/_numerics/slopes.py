@@ -30,6 +30,8 @@ MOST_GROUPS = 6  # a compiled graph has hundreds of inputs, so they are tested i
 MOST_SPLITS = 6
 MOST_SECONDS = 60.0  # well under the time for which other ranks wait
 SIGNAL = 200  # the change that a path aims for, over the rounding of the result
+ROUNDING_DEVIATION = 0.6  # of the difference of two rounded numbers, in rounding units
+FEW_ROUNDINGS = 8  # units; on a path that moves no output further, rounding errors need not be independent
 LEAST_MOVE = 32  # rounding units of an input; a path that must be shorter moves fewer of its numbers instead
 LONGEST = 64.0  # times an input's typical size
 CONFIRMED = 0.6  # the share of a fault's error that a shorter path must show too, as a fault
@@ -294,6 +296,9 @@ class _Search:
             values.append(float(function.weights @ (outputs - self._outputs)) - off_path)
             slopes.append(sum(float(gradients[name] @ direction[name]) for name in present))
             rounding = max(rounding, self._rounding(outputs))
+        if (abs(outputs - self._outputs) <= FEW_ROUNDINGS * function.unit * abs(outputs)).all():
+            # Outputs that start alike and hardly move round alike, so their errors add up instead of cancelling.
+            rounding = max(rounding, ROUNDING_DEVIATION * function.unit * float(abs(function.weights * outputs).sum()))
         step = (1 - first) / (2 * panels)
         starts = range(0, 2 * panels, 2)
         claimed = tuple(step / 3 * (slopes[i] + 4 * slopes[i + 1] + slopes[i + 2]) for i in starts)
@@ -303,7 +308,7 @@ class _Search:
 
     def _rounding(self, outputs: Vector) -> float:
         """The standard deviation that rounding the outputs gives the difference of two weighted sums."""
-        return 0.6 * self._function.unit * norm(self._function.weights * outputs)
+        return ROUNDING_DEVIATION * self._function.unit * norm(self._function.weights * outputs)
 
     def _direction(self, name: str, length: float, heading: _Heading, seed: int) -> Vector:
         values = self._point[name]
@@ -324,7 +329,9 @@ class _Search:
         sizes = abs(values).clip(max=2 * typical) if length <= 1 and norm(values) else typical
         if self._function.unit < FLOAT32_UNIT:  # in float64 the caller has moved off the kinks
             sizes = sizes + typical * (values == 0)
-        return within_domain(values, length * sizes * signs * (1 + abs(draws)) / 2)
+        move = length * sizes * signs * (1 + abs(draws)) / 2
+        allowed = within_domain(values, move)
+        return allowed if allowed.any() else within_domain(values, -move)  # all ones or all zeros move only one way
 
 
 def _confirms(short: Compared, long: Compared) -> bool:

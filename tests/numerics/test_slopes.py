@@ -72,6 +72,23 @@ def test_an_error_that_cancels_along_the_gradients_sign_is_found_in_16_bits(spre
     assert not (right.kind or right.blind)
 
 
+@pytest.mark.parametrize("offset", [1, 20, 100])
+@pytest.mark.parametrize(("mean", "spread"), [(0, 0), (0, 0.01), (1, 0), (1, 0.01), (1, 0.1), (-2, 0.02)])
+@pytest.mark.parametrize("is_summed", [False, True])
+def test_outputs_that_round_alike_are_no_fault_and_hide_none(offset, mean, spread, is_summed):
+    """As behind a gate that starts at zero. Summed, the gradient has one sign, in which zeros or ones may not move."""
+
+    def verdict(factor):
+        point = mean + spread * np.random.default_rng(3).normal(size=2048)
+        function = Elementwise(lambda x: offset + np.tanh(x), lambda x: factor / np.cosh(x) ** 2, 8, point)
+        if is_summed:
+            function.weights = np.ones(2048)
+        return judge(function)[0]
+
+    assert not verdict(1).kind
+    assert all(each.kind or each.blind for each in map(verdict, (1.2, -1)))
+
+
 def test_a_slope_that_rounding_hides_is_neither_a_fault_nor_covered():
     (verdict,) = judge(Elementwise(lambda x: 1e6 + np.sin(x), lambda x: 2 * np.cos(x), 8))
     assert not verdict.kind and verdict.blind

@@ -211,3 +211,27 @@ def test_assert_gradients_does_not_pass_on_nothing():
         assert_gradients(torch.neg, torch.arange(3))
     with pytest.raises(AssertionError, match="no output"):
         assert_gradients(lambda x: x.detach(), torch.randn(3))
+
+
+def check_at(point, kernel):
+    """The kernel gets a parameter with these values."""
+    model = nn.ParameterList([point])
+    weights = torch.randn(len(point), generator=torch.Generator().manual_seed(0))
+    return gradwatch.check(model, lambda model, batch: (kernel(model[0] * 1).float() * batch).sum(), weights)
+
+
+@pytest.mark.parametrize("spread", [0.01, 0.1])
+def test_a_kernel_whose_offset_swallows_small_moves_is_not_taken_for_a_constant(spread):
+    def report(factor):
+        kernel = function(lambda x: 20 + x.tanh(), lambda g, x: factor * g / x.cosh() ** 2, opaque=True)
+        return check_at(torch.linspace(1 - spread, 1 + spread, 2048).bfloat16(), kernel)
+
+    right = report(1)
+    assert not right.alerts and not any(notice.is_suspicion for notice in right.notices)
+    assert report(-1).alerts
+
+
+@opacities
+def test_a_straight_through_sign_of_a_few_numbers_is_no_alert(opaque):
+    report = check_at(torch.tensor([-1.6, 0.2, 2.2, 0.8]), function(*DELIBERATE["sign"], opaque))
+    assert not report.alerts and [notice.code for notice in report.notices] == ["altered_gradient"]
