@@ -82,9 +82,13 @@ class Novelty:
 
     def chance_at(self, step: int) -> Chance:
         """That this step does something that is awaited."""
-        awaited = self._awaited.values()
-        chance = max((each.chance_at(step) for each in awaited), default=Chance.NONE)
-        unchecked = [each for each in awaited if each.checked_at is None and each.checks_since < READY_CHECKS]
-        if unchecked and all(each.chance_at(step) is not Chance.LIKELY for each in unchecked):
-            return min(chance, Chance.POSSIBLE)  # the last of the budget is kept for what no check has seen yet
-        return chance
+        best = Chance.NONE
+        of_unchecked = []
+        for each in self._awaited.values():
+            chance = each.chance_at(step)
+            best = max(best, chance)
+            if each.checked_at is None and each.checks_since < READY_CHECKS:
+                of_unchecked.append(chance)
+        if of_unchecked and Chance.LIKELY not in of_unchecked:
+            return min(best, Chance.POSSIBLE)  # the last of the budget is kept for what no check has seen yet
+        return best

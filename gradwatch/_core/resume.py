@@ -42,7 +42,7 @@ def distances(saved: Mapping[str, Fingerprint], now: Mapping[str, Fingerprint]) 
     """For the tensors that can be compared, the relative distance. It is zero where a cast explains it."""
     found = {}
     for name, fingerprint in now.items():
-        if name in saved and saved[name]["shape"] == fingerprint["shape"]:
+        if _is_comparable(saved.get(name), fingerprint):
             both = zip(saved[name]["values"], fingerprint["values"], strict=True)
             pairs = [pair for pair in both if None not in pair]
             if pairs:
@@ -51,6 +51,10 @@ def distances(saved: Mapping[str, Fingerprint], now: Mapping[str, Fingerprint]) 
                 is_cast = any(np.array_equal(each, after) for each in _casts(before))
                 found[name] = 0.0 if is_cast else float(np.linalg.norm(after - before) / size)
     return found
+
+
+def _is_comparable(saved: Fingerprint | None, now: Fingerprint) -> bool:
+    return saved is not None and saved["shape"] == now["shape"]
 
 
 def _casts(values: Any) -> list[Any]:
@@ -125,11 +129,11 @@ class ModelComparison:
     def _compare(self) -> None:
         self._unmatched = []
         for kind, now in self._read().items():
-            known = self._distances[kind]
-            for name, distance in distances(self._saved[kind], now).items():
-                known[name] = 0.0 if known.get(name) == 0 else distance
             saved = self._saved[kind]
-            self._unmatched += [name for name in now if name not in saved or saved[name]["shape"] != now[name]["shape"]]
+            known = self._distances[kind]
+            for name, distance in distances(saved, now).items():
+                known[name] = 0.0 if known.get(name) == 0 else distance
+            self._unmatched += [name for name in now if not _is_comparable(saved.get(name), now[name])]
 
     def before_forward(self) -> None:
         self._compare()

@@ -22,7 +22,8 @@ Value = TypeVar("Value", covariant=True)
 TRACED_UPDATES = 3
 MOST_TRACES = 8  # a loop may go back to a checkpoint any number of times
 MOST_ACTIVATIONS = 2500  # in one update
-MOST_CALLS = 200_000
+MOST_CALLS = 200_000  # of modules, in one update
+MOST_LOSSES = 200_000
 MOST_FORWARDS = 256  # of one outermost module without a backward pass, as in a validation with gradients on
 MOST_INPUTS = 32
 REMEMBERED = 8  # activations
@@ -233,7 +234,7 @@ class Tracer:
             update.locations.setdefault("loss", self.users_line())
             update.last_random_state = random_state
         update.passes += 1
-        if len(self._losses) < MOST_CALLS:
+        if len(self._losses) < MOST_LOSSES:
             self._losses += losses
         self._forwards.clear()
         self._ordinals.clear()
