@@ -15,7 +15,11 @@ from timing import Loop
 
 from gradwatch._core import schedule
 
-BUILDS = {"distilgpt2": partial(models.distilgpt2, 4, 64), "resnet50": partial(models.resnet50, 8, 128)}
+BUILDS = {
+    "minilm": partial(models.minilm, 4, 64),
+    "distilgpt2": partial(models.distilgpt2, 4, 64),
+    "resnet50": partial(models.resnet50, 8, 128),
+}
 
 
 def measure(name, device, checks):

@@ -81,9 +81,16 @@ def smollm2(batch=4, length=128):
 
 
 def distilbert(batch=8, length=128):
+    return text_classifier("distilbert/distilbert-base-uncased", batch, length)
+
+
+def minilm(batch=8, length=128):
+    return text_classifier("sentence-transformers/all-MiniLM-L6-v2", batch, length)
+
+
+def text_classifier(name, batch, length):
     import transformers
 
-    name = "distilbert/distilbert-base-uncased"
     data = {"input_ids": tokens(name, batch, length), "labels": torch.arange(batch) % 2}
     return transformers.AutoModelForSequenceClassification.from_pretrained(name).train(), own_loss, data
 

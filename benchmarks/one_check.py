@@ -33,6 +33,8 @@ def time_of(name):
     with loop.watched(every_n_steps=1) as watch:
         first = seconds_of(partial(loop.step, watch))
         coverage = watch.state_dict()["coverage_sum"]
+        for _ in range(2):  # the first three updates are traced, and their checks follow a language model's targets
+            loop.step(watch)
         later = min(seconds_of(partial(loop.step, watch)) for _ in range(2))
     extra = f"{first / bare - 1:.1f} extra steps of {bare:.1f} s, and a later one {later / bare - 1:.1f}"
     return f"{len(watch.alerts)} alerts; the first check covers {coverage:.0%} for {extra}"
