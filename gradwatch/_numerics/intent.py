@@ -10,17 +10,18 @@ from gradwatch._numerics.tolerances import FLOAT32_UNIT
 
 HALVINGS = 32  # enough to narrow a change of the input down to one rounding step of a few numbers
 JUMP = 8  # how many times more an output must move then than its slope and its rounding explain
+MOVES_TO_MEET_A_JUMP = 48  # of single numbers, so an input with fewer is moved along several lines
 ON_ONE_PIECE = 0.95  # the share of the values that a small step leaves on the piece where they began
 
 
 class Line:
     """The outputs along  x + t * v,  for one input x and a direction v of its own size."""
 
-    def __init__(self, function: Function, name: str) -> None:
+    def __init__(self, function: Function, name: str, seed: int = 2**30) -> None:
         self._function = function
         self._name = name
         self._start = function.point[name]
-        self._direction = within_domain(self._start, function.uniform(name, 2**30) * typical_size(self._start))
+        self._direction = within_domain(self._start, function.uniform(name, seed) * typical_size(self._start))
 
     def _at(self, t: float) -> tuple[Vector, Vector]:
         moved = self._function.rounded(self._name, self._start + t * self._direction)
@@ -59,6 +60,10 @@ class Line:
         return False
 
     def jumps(self) -> bool:
+        others = (Line(self._function, self._name, seed) for seed in range(MOVES_TO_MEET_A_JUMP // len(self._start)))
+        return self._has_jump() or any(line._has_jump() for line in others)
+
+    def _has_jump(self) -> bool:
         """Halves the interval, keeping the half with the larger change. Only a jump keeps its size."""
         unit = self._function.unit
         low = 0.0

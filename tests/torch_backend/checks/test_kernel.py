@@ -232,6 +232,7 @@ def test_a_kernel_whose_offset_swallows_small_moves_is_not_taken_for_a_constant(
 
 
 @opacities
-def test_a_straight_through_sign_of_a_few_numbers_is_no_alert(opaque):
-    report = check_at(torch.tensor([-1.6, 0.2, 2.2, 0.8]), function(*DELIBERATE["sign"], opaque))
-    assert not report.alerts and [notice.code for notice in report.notices] == ["altered_gradient"]
+@pytest.mark.parametrize("name", ["sign", "scaled sign", "rounding by the maximum"])
+def test_a_straight_through_estimator_of_a_few_numbers_is_no_alert(name, opaque):
+    for point in torch.randn(6, 4, generator=torch.Generator().manual_seed(0)):
+        assert not check_at(point, function(*DELIBERATE[name], opaque)).alerts
