@@ -28,7 +28,8 @@ def measure(name, device, checks):
     with loop.watched() as watch:
         count = 0
         while count <= checks or any(checked for *_, checked in steps[-4:]):
-            seconds, before, count = loop.step(watch), count, watch.state_dict()["checked_steps"]
+            seconds, before = loop.step(watch), count
+            count = watch._monitor.state_dict()["checked_steps"]  # the watch's own state would take fingerprints
             steps.append((seconds, loop.seconds_in_hooks, count > before))
         state = watch.state_dict()
     own, coverage = state["seconds"], state["coverage_sum"] / state["checks"]

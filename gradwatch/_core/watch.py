@@ -49,7 +49,8 @@ class Watch(ABC):
     def state_dict(self) -> dict[str, Any]:
         """The step count, the alert history and fingerprints of this moment, as plain values for a checkpoint."""
         state = {"step": self._step}
-        with self._monitor.guard("taking fingerprints for the checkpoint", "check"):
+        # Not on the checks' account: a loop that asks at every step would then never be checked again.
+        with self._monitor.guard("taking fingerprints for the checkpoint", "sentinel"):
             state |= self._fingerprints()
         return {**self._monitor.state_dict(), **state}
 

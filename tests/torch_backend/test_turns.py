@@ -7,6 +7,8 @@ from torch import nn, optim
 from torch_cases import Net, found, in_stem, net_batches, net_loss, overwriting
 
 import gradwatch
+from gradwatch._core.schedule import Schedule
+from gradwatch._torch.recipe.resume import Resume
 
 
 def step(model, optimizer, batch):
@@ -110,3 +112,22 @@ def test_a_head_that_another_optimizer_trains_has_its_gradient():
                 head(torch.randn(8, 4)).square().mean().backward()
                 optimizer.step()
     assert not watch.notices
+
+
+def test_a_loop_that_takes_the_watchs_state_at_every_step_is_still_checked(monkeypatch):
+    now = [0.0]
+
+    def slow_fingerprints(follower):
+        now[0] += 50
+        return {}
+
+    monkeypatch.setattr(Schedule.__init__, "__defaults__", (lambda: now[0],))
+    monkeypatch.setattr(Resume, "state_dict", slow_fingerprints)
+    model = Net()
+    optimizer = optim.SGD(model.parameters(), 0.01)
+    with gradwatch.watch(model, optimizer) as watch:
+        for batch in net_batches(12, dict.fromkeys(range(6, 12), -1)):
+            step(model, optimizer, batch)
+            now[0] += 1000
+            watch.state_dict()
+    assert watch.alerts
