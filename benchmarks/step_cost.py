@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from timing import Loop, now
 
-MODES = ("bare", "in a plain loop", "through watch.forward")
+CLOSED = "once the watch has closed"  # a check leaves the heap fragmented, which slows tiny operators
+MODES = ("bare", "in a plain loop", "through watch.forward", CLOSED)
 EARLY_STEPS = 256  # they are checked, traced and have their inputs hashed
 TURNS = 200
 STEPS_IN_A_TURN = 5
@@ -33,7 +34,10 @@ def take_turns(mode, device, connection):
             for _ in range(steps):
                 loop.batch = torch.randn_like(loop.batch)
                 loop.step(watch if mode == "through watch.forward" else None)
-            connection.send((clock() - start) / steps)
+            seconds = (clock() - start) / steps
+            if mode == CLOSED:
+                watch.close()
+            connection.send(seconds)
 
 
 def fixed_cost(device):
