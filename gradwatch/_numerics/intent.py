@@ -11,6 +11,7 @@ from gradwatch._numerics.tolerances import FLOAT32_UNIT
 HALVINGS = 32  # enough to narrow a change of the input down to one rounding step of a few numbers
 JUMP = 8  # how many times more an output must move then than its slope and its rounding explain
 MOVES_TO_MEET_A_JUMP = 48  # of single numbers, so an input with fewer is moved along several lines
+MOST_LOSSES = 8  # outputs of a kernel that reduces its input to scalars
 ON_ONE_PIECE = 0.95  # the share of the values that a small step leaves on the piece where they began
 
 
@@ -47,16 +48,17 @@ class Line:
     def _rounding_hides_slope(self, outputs: Vector, t: float) -> bool:
         """As for 20 + tanh(x) in bfloat16: on a longer path, the first outputs to move do so by one rounding step.
 
-        The path follows the gradient's sign, so that the numbers' effects on a scalar loss add up.
+        The path follows the gradient's sign. The numbers' effects on a loss then add up, so any change of one counts.
         """
         function = self._function
         gradient = function.backward({})[1].get(self._name, self._direction)
         move = within_domain(self._start, abs(self._direction) * (1.0 - 2.0 * (gradient < 0)))
+        is_loss = len(outputs) <= MOST_LOSSES and len(outputs) < len(self._start)
         for share in np.geomspace(t, 1, 1 - round(math.log2(t))).tolist():
             moved = function.rounded(self._name, self._start + share * move)
             change = abs(function.forward({self._name: moved}) - outputs)
             if change.any():
-                return bool((change <= 4 * function.unit * abs(outputs)).all())
+                return is_loss or bool((change <= 4 * function.unit * abs(outputs)).all())
         return False
 
     def jumps(self) -> bool:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from gradwatch._numerics.intent import Line
 from gradwatch._numerics.slopes import judge, within_domain
 
 precisions = pytest.mark.parametrize("bits", [8, 11, 24, 53], ids=["bfloat16", "float16", "float32", "float64"])
@@ -105,3 +106,10 @@ def test_probabilities_stay_probabilities_on_every_path(bits):
 def test_no_move_changes_the_sign_of_an_input_that_has_one(seed):
     sizes, moves = np.exp(np.random.default_rng(seed).normal(size=(2, 100)))
     assert (sizes + within_domain(sizes, -9 * moves) > 0).all() and (within_domain(-sizes, 9 * moves) < sizes).all()
+
+
+def test_a_scalar_loss_that_a_short_random_move_leaves_unchanged_is_not_a_constant():
+    """Along the gradient's sign the same move adds up to many roundings at once."""
+    loss = Elementwise(lambda x: (x**4).mean(keepdims=True), lambda x: 4 * x**3, 8)
+    loss.weights = np.ones(1)
+    assert not any(Line(loss, "x", seed).is_identity_or_constant() for seed in range(8))
