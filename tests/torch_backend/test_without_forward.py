@@ -96,7 +96,7 @@ def test_an_unchecked_step_calls_no_more_python_for_more_parameters():
 
 def test_the_norm_that_clipping_computes_is_reused(tmp_path, monkeypatch):
     monkeypatch.setattr("gradwatch._torch.capture.norms._norms", None)
-    monkeypatch.setattr("gradwatch._torch.capture.norms._Packed", None)
+    monkeypatch.setattr("gradwatch._torch.capture.norms._small_norms", None)
     model, norms = Net(), []
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with gradwatch.watch(model, optimizer, log_dir=tmp_path) as watch:
