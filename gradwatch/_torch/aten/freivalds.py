@@ -41,6 +41,8 @@ def _both_ways(matrix: Tensor, right: Tensor | None, left: Tensor | None, limit:
     """M right  and  M^T left  in float64, widening a part at a time. An empty tensor stands for one not asked for."""
     if matrix.stride(-2) < matrix.stride(-1):
         return _both_ways(matrix.mT, left, right, limit)[::-1]
+    if right is not None:
+        right = right.mT.contiguous().mT  # a CPU multiplies by a few columns three times faster in this layout
     count = max(limit * matrix.shape[-2] // matrix.numel(), 1)
     rows = []
     columns = matrix.new_zeros(0)

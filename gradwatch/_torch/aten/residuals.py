@@ -85,9 +85,11 @@ def _score(observed: Tensor, exact: Tensor, unit: float, is_projected: bool) -> 
     observed = _real(observed, exact.device)
     exact = _real(exact, exact.device)
     total = observed.sum()
-    error = observed - exact
-    error = _matrix(error.nan_to_num_(0, 0, 0))
-    exact = _matrix(exact.nan_to_num(0, 0, 0))
+    error = _matrix(observed - exact)
+    exact = _matrix(exact)
+    if not (error.is_cpu and math.isfinite(error.sum())):  # only the host can ask first without a wait
+        error = error.nan_to_num_(0, 0, 0)
+        exact = exact.nan_to_num(0, 0, 0)
     flat_error = error.reshape(-1)
     flat_exact = exact.reshape(-1)
     distance = flat_error @ flat_error
@@ -98,7 +100,7 @@ def _score(observed: Tensor, exact: Tensor, unit: float, is_projected: bool) -> 
         worst = distance * max(error.shape) / (allowed * size + UNDERFLOW**2)
     else:
         errors = error.square_()
-        sizes = exact.square_()
+        sizes = exact.square()
         worst = distance / ((2 * unit) ** 2 * size + UNDERFLOW**2) if is_projected else distance.new_zeros(())
         for dim in (1,) if is_projected else (0, 1):
             lines = sizes.sum(dim).add_(size / error.shape[1 - dim] + UNDERFLOW**2)

@@ -187,5 +187,6 @@ class Probe:
         norms = None
         if gradient.shape[:-1] == self.loss.lookup.tensor.shape and gradient.shape[-1]:
             norms = self.loss.by_row(gradient.abs().amax(-1).float())
-        self.visits.append(Visit(node, parents, gradient.count_nonzero() / max(gradient.numel(), 1), norms))
+        density = gradient.bool().count_nonzero() / max(gradient.numel(), 1)  # counting floats is slower
+        self.visits.append(Visit(node, parents, density, norms))
         return self.visits[-1]
