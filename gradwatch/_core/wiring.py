@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from gradwatch._core.records import Notice, list_names
 
@@ -26,7 +26,7 @@ class Weight:
 
 
 class Wiring:
-    """Follows the parameters of one optimizer. It costs a few array operations for each window of updates."""
+    """Follows the parameters of one optimizer. A step costs a few array operations, whatever their number."""
 
     def __init__(
         self,
@@ -49,20 +49,14 @@ class Wiring:
         self._last_nonzero = np.zeros(len(weights))
         """The update by which each last had a gradient."""
         self._updates = 0
-        self._unread: list[NDArray[np.float64]] = []
-        self._are_all_present = False
 
-    def observe(self, norms: NDArray[np.float64], present: ArrayLike) -> list[Notice]:
+    def observe(self, norms: NDArray[np.float64], present: NDArray[np.bool_]) -> list[Notice]:
         """One update's finite gradient norms, with zero where the gradient is not `present`."""
         self._updates += 1
-        self._unread.append(norms)
-        if not self._are_all_present:
-            self._ever_present |= np.asarray(present)
-            self._are_all_present = bool(self._ever_present.all())
+        self._ever_present |= present
+        np.maximum(self._recent, norms, out=self._recent)
         if self._updates % VANISHING_UPDATES and self._updates not in (ABSENT_UPDATES, ZERO_UPDATES):
             return []
-        self._recent = np.maximum.reduce([self._recent, *self._unread])
-        self._unread = []
         np.maximum(self._largest, self._recent, out=self._largest)
         self._last_nonzero[self._recent > 0] = self._updates
         notices = list(self._without_gradient())

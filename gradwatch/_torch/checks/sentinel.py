@@ -99,7 +99,7 @@ class Sentinel:
             seen.spoiled = list(dict.fromkeys(self.names[index] for index in np.flatnonzero(~np.isfinite(norms))))
             seen.overflow = bool(seen.scaler and seen.scaler.get_scale() > COLLAPSED_SCALE)
         else:
-            seen.notices = self._wiring.observe(norms, seen.reading.present or True)
+            seen.notices = self._wiring.observe(norms, np.array(seen.reading.present or True))
             if factor := self._spikes.factor(seen.norm):
                 seen.spike = spike_notice(seen.step, factor, self.names, norms)
         return seen
