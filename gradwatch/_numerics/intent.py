@@ -11,7 +11,7 @@ from gradwatch._numerics.tolerances import FLOAT32_UNIT
 HALVINGS = 32  # enough to narrow a change of the input down to one rounding step of a few numbers
 JUMP = 8  # how many times more an output must move then than its slope and its rounding explain
 MOVES_TO_MEET_A_JUMP = 48  # of single numbers, so an input with fewer is moved along several lines
-MOST_LOSSES = 8  # outputs of a kernel that reduces its input to scalars
+MOST_SCALARS = 8  # outputs of a kernel that reduces its input to scalars
 ON_ONE_PIECE = 0.95  # the share of the values that a small step leaves on the piece where they began
 
 
@@ -53,7 +53,7 @@ class Line:
         function = self._function
         gradient = function.backward({})[1].get(self._name, self._direction)
         move = within_domain(self._start, abs(self._direction) * (1.0 - 2.0 * (gradient < 0)))
-        is_loss = len(outputs) <= MOST_LOSSES and len(outputs) < len(self._start)
+        is_loss = len(outputs) <= MOST_SCALARS and len(outputs) < len(self._start)
         for share in np.geomspace(t, 1, 1 - round(math.log2(t))).tolist():
             moved = function.rounded(self._name, self._start + share * move)
             change = abs(function.forward({self._name: moved}) - outputs)
