@@ -38,7 +38,20 @@ def assert_read_right(norms, gradients):
 
 @pytest.mark.parametrize("kind", GRADIENTS)
 def test_every_kind_of_gradient(norms, kind):
-    assert_read_right(norms, GRADIENTS[kind]())
+    for _ in range(2):
+        assert_read_right(norms, GRADIENTS[kind]())
+
+
+def test_optimizers_that_take_turns_with_equal_sizes_in_other_shapes(norms):
+    for shape in [(2, 3), (3, 2), (6,), (1, 6)] * 2:
+        assert_read_right(norms, [torch.randn(shape)])
+
+
+def test_a_first_reading_in_inference_mode(norms):
+    gradients = [torch.randn(3)]
+    with torch.inference_mode():
+        assert_read_right(norms, gradients)
+    assert_read_right(norms, gradients)
 
 
 def test_a_single_gradient_is_left_as_it_is(norms):
