@@ -10,6 +10,7 @@ from gradwatch._numerics.tolerances import FLOAT32_UNIT
 
 HALVINGS = 32  # enough to narrow a change of the input down to one rounding step of a few numbers
 JUMP = 8  # how many times more an output must move then than its slope and its rounding explain
+LAST_HALVINGS = 14  # over which a jump keeps its size, while a steep slope's change shrinks and a pole's grows
 MOVES_TO_MEET_A_JUMP = 48  # of single numbers, so an input with fewer is moved along several lines
 MOST_SCALARS = 8  # outputs of a kernel that reduces its input to scalars
 ON_ONE_PIECE = 0.95  # the share of the values that a small step leaves on the piece where they began
@@ -74,8 +75,10 @@ class Line:
         x1, y1 = self._at(high)
         slope = _largest(y1 - y0) / max(_largest(x1 - x0), 1e-300)
         rounding = unit * max(_largest(y0), _largest(y1))
+        changes = []
         for _ in range(HALVINGS):
-            if _largest(y1 - y0) <= JUMP * rounding:
+            changes.append(_largest(y1 - y0))
+            if changes[-1] <= JUMP * rounding:
                 return False
             middle = (low + high) / 2
             x, y = self._at(middle)
@@ -87,6 +90,8 @@ class Line:
                 low = middle
                 x0 = x
                 y0 = y
+        if not 1 / 2 < changes[-1] / changes[-LAST_HALVINGS] < 2:
+            return False
         margin = JUMP if unit > FLOAT32_UNIT else 100 * JUMP
         return _largest(y1 - y0) > margin * (rounding + slope * _largest(x1 - x0))
 

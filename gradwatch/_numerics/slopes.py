@@ -86,6 +86,11 @@ def typical_size(values: Vector) -> float:
 def within_domain(values: Vector, move: Vector) -> Vector:
     """A device's kernel may end the process on a value outside its domain. So an input with one sign keeps it, and
     probabilities stay below one. Each number goes at most three quarters of the way to such a bound."""
+    allowed = _clipped(values, move)
+    return allowed if allowed.any() else _clipped(values, -move)  # all ones or all zeros move only one way
+
+
+def _clipped(values: Vector, move: Vector) -> Vector:
     lowest = float(values.min())
     highest = float(values.max())
     if lowest >= 0:
@@ -329,9 +334,7 @@ class _Search:
         sizes = abs(values).clip(max=2 * typical) if length <= 1 and norm(values) else typical
         if self._function.unit < FLOAT32_UNIT:  # in float64 the caller has moved off the kinks
             sizes = sizes + typical * (values == 0)
-        move = length * sizes * signs * (1 + abs(draws)) / 2
-        allowed = within_domain(values, move)
-        return allowed if allowed.any() else within_domain(values, -move)  # all ones or all zeros move only one way
+        return within_domain(values, length * sizes * signs * (1 + abs(draws)) / 2)
 
 
 def _confirms(short: Compared, long: Compared) -> bool:

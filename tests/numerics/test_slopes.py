@@ -113,3 +113,20 @@ def test_a_scalar_loss_that_a_short_random_move_leaves_unchanged_is_not_a_consta
     loss = Elementwise(lambda x: (x**4).mean(keepdims=True), lambda x: 4 * x**3, 8)
     loss.weights = np.ones(1)
     assert not any(Line(loss, "x", seed).is_identity_or_constant() for seed in range(8))
+
+
+@pytest.mark.parametrize("bits", [8, 24, 53])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_step_is_a_jump_and_a_pole_or_a_steep_slope_is_none(bits, seed):
+    def jumps(function):
+        return Line(Elementwise(function, np.ones_like, bits), "x", seed).jumps()
+
+    assert all(map(jumps, (np.sign, np.round, lambda x: np.exp2(np.round(4 * x)))))
+    assert not any(map(jumps, (np.reciprocal, np.cbrt, lambda x: x**-3)))
+
+
+@pytest.mark.parametrize(("start", "weight"), [(1, 1), (0, -1)])
+def test_ones_or_zeros_whose_gradient_points_out_of_their_domain_still_show_a_slope(start, weight):
+    function = Elementwise(lambda x: (100 if start else 0.5) + np.tanh(x), np.ones_like, 8, np.full(2048, float(start)))
+    function.weights = np.full(2048, float(weight))
+    assert not Line(function, "x").is_identity_or_constant()

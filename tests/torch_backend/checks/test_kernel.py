@@ -236,3 +236,12 @@ def test_a_kernel_whose_offset_swallows_small_moves_is_not_taken_for_a_constant(
 def test_a_straight_through_estimator_of_a_few_numbers_is_no_alert(name, opaque):
     for point in torch.randn(6, 4, generator=torch.Generator().manual_seed(0)):
         assert not check_at(point, function(*DELIBERATE[name], opaque)).alerts
+
+
+@opacities
+def test_a_wrong_backward_of_a_reciprocal_across_zero_is_an_alert(opaque):
+    def report(factor):
+        point = torch.randn(256, generator=torch.Generator().manual_seed(1))
+        return check_at(point, function(torch.reciprocal, lambda g, x: -factor * g / x**2, opaque))
+
+    assert report(2).alerts and not report(1).alerts
