@@ -162,7 +162,9 @@ class Monitor:
 
     def settle(self, outcomes: Sequence[Outcome]) -> Action:
         """Writes and says what was found, by any rank. Raises GradientError when `on_alert` asks for it."""
-        with self.guard("writing a check's results", "check"):
+        # What comes up on every step, such as a suspicion, must not take the time that is meant for checks.
+        account = "check" if any(each.coverage for each in outcomes) else "sentinel"
+        with self.guard("writing a check's results", account):
             for step in sorted({each.step for each in outcomes}):
                 self._record(step, [each for each in outcomes if each.step == step])
         suspicions = {notice.key: notice for each in outcomes for notice in each.notices if notice.is_suspicion}

@@ -110,15 +110,16 @@ class Update:
             self._note_what_ran()
         outcomes = run.waiting
         run.waiting = []
+        account = "check" if self.check else "sentinel"
         for each in self.observations:
             if each.spoiled or each.spike or each.notices:
-                with unheard(), monitor.guard("explaining the gradient norm", "check"):
+                with unheard(), monitor.guard("explaining the gradient norm", account):
                     if each.is_current:
                         run.every_step.explain(each, result)
                     else:
                         outcomes.append(run.every_step.conclude_late(each))
         if self.checked or result.findings or result.notices:
-            with monitor.guard("concluding a check", "check"):
+            with monitor.guard("concluding a check", account):
                 outcomes.append(self._conclude(result))
         run.graphs.clear()
         run.saw_other_thread = False

@@ -15,6 +15,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 import gradwatch
+from gradwatch._reporting.run_log import RunLog
 
 DATA = torch.randn(80, 8, 6, generator=torch.Generator().manual_seed(0))
 
@@ -287,3 +288,22 @@ def test_lightning_resumes(steps, resets, codes):
     trainer = pl.Trainer(max_steps=steps + 5, callbacks=[callback], enable_checkpointing=False, **quiet)
     trainer.fit(Lit(resets), loader, ckpt_path=saving.best_model_path)
     assert set(suspicions(callback)) == codes
+
+
+def test_a_suspicion_on_every_step_does_not_use_up_the_time_for_checks(monkeypatch):
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    passed = []
+    monkeypatch.setattr(RunLog, "suspicion", lambda *_: passed.append(0.2))
+    with gradwatch.watch(model, optimizer) as watch:
+        schedule = watch._monitor.schedule
+        monkeypatch.setattr(schedule, "_clock", lambda: schedule._started + sum(passed))
+        monkeypatch.setattr(schedule, "charge", lambda *_: None)
+        checked = []
+        for _ in range(200):
+            passed.append(1.0)
+            optimizer.zero_grad()
+            (model(torch.randn(8, 4)).square().mean() + torch.inf).backward()
+            optimizer.step()
+            checked.append(watch.state_dict()["checked_steps"])
+    assert 0.2 in passed and checked[-1] > checked[60]
