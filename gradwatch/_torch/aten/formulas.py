@@ -14,6 +14,7 @@ from gradwatch._torch.aten.call import AtenCall, outputs_of
 
 Outputs = list[Tensor | None]
 SCORES_AT_ONCE = 2**20
+FEWEST_QUERIES = 64  # at once; a CPU takes no more, so that their scores stay in its cache
 aten = torch.ops.aten
 
 
@@ -68,37 +69,39 @@ def vendor_batch_norm_backward(call: AtenCall) -> Outputs:
 
 
 def attention(call: AtenCall) -> Outputs:
+    query = call.arguments["query"].contiguous()
+    key = _per_query_head(call, "key")
     value = _per_query_head(call, "value")
-    return [torch.cat([weights @ value for _, weights in _attention_weights(call)], -2)]
+    return [torch.cat([weights @ value[..., seen, :] for _, seen, weights in _attention_weights(call, query, key)], -2)]
 
 
 def attention_backward(call: AtenCall) -> Outputs:
     """The weights are computed anew: the saved logsumexp loses log(length) beside a finite mask."""
     arguments = call.arguments
-    query = arguments["query"]
+    query = arguments["query"].contiguous()
     key = _per_query_head(call, "key")
     value = _per_query_head(call, "value")
-    incoming = next(iter(arguments.values()))
+    incoming = next(iter(arguments.values())).contiguous()
+    expected = (incoming * arguments["out"]).sum(-1, keepdim=True)
     to_query = []
     to_bias = []
     to_key = torch.zeros_like(key)
     to_value = torch.zeros_like(value)
     wants_bias = len(call.outputs) > 3 and call.outputs[3] is not None
-    for rows, weights in _attention_weights(call):
+    for rows, seen, weights in _attention_weights(call, query, key):
         gradient = incoming[..., rows, :]
-        expected = (gradient * arguments["out"][..., rows, :]).sum(-1, keepdim=True)
-        to_scores = (gradient @ value.mT).sub_(expected).mul_(weights)
-        to_query.append(to_scores @ key)
-        to_key += to_scores.mT @ query[..., rows, :]
-        to_value += weights.mT @ gradient
+        to_scores = (gradient @ value[..., seen, :].mT).sub_(expected[..., rows, :]).mul_(weights)
+        to_query.append(to_scores @ key[..., seen, :])
+        to_key[..., seen, :].add_(to_scores.mT @ query[..., rows, :])
+        to_value[..., seen, :].add_(weights.mT @ gradient)
         if wants_bias:
-            to_bias.append(to_scores)
+            to_bias.append(torch.nn.functional.pad(to_scores, (0, key.shape[-2] - seen.stop)))
     heads = arguments["key"].shape[-3]
     scale = _scale(call)
     return [
-        torch.cat(to_query, -2) * scale,
-        to_key.unflatten(-3, (heads, -1)).sum(-3) * scale,
-        to_value.unflatten(-3, (heads, -1)).sum(-3),
+        torch.cat(to_query, -2).mul_(scale),
+        _per_key_head(to_key, heads).mul_(scale),
+        _per_key_head(to_value, heads),
         torch.cat(to_bias, -2).sum_to_size(arguments["attn_bias"].shape) if wants_bias else None,
     ]
 
@@ -111,30 +114,37 @@ def _scale(call: AtenCall) -> float:
 def _per_query_head(call: AtenCall, name: str) -> Tensor:
     tensor: Tensor = call.arguments[name]
     sharing = call.arguments["query"].shape[-3] // tensor.shape[-3]
-    return tensor if sharing == 1 else tensor.unsqueeze(-3).expand(-1, -1, sharing, -1, -1).flatten(-4, -3)
+    return tensor.unsqueeze(-3).expand(-1, -1, sharing, -1, -1).flatten(-4, -3).contiguous()
 
 
-def _attention_weights(call: AtenCall) -> Iterator[tuple[slice, Tensor]]:
-    """softmax(scale * Q K^T + mask) for some queries at a time, with zeros for a query that sees no key."""
+def _per_key_head(tensor: Tensor, heads: int) -> Tensor:
+    return tensor if tensor.shape[-3] == heads else tensor.unflatten(-3, (heads, -1)).sum(-3)
+
+
+def _attention_weights(call: AtenCall, query: Tensor, key: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+    """softmax(scale * Q K^T + mask) for some queries at a time, with zeros for a query that sees no key.
+
+    Each block comes with its queries and its keys. Those that are in the future of all its queries are left out.
+    """
     arguments = call.arguments
-    query = arguments["query"] * _scale(call)
-    key = _per_query_head(call, "key")
     mask = arguments.get("attn_mask", arguments.get("attn_bias"))
+    is_causal = arguments.get("is_causal")
     queries = query.shape[-2]
     keys = key.shape[-2]
     # FlashAttention aligns a causal mask with the last key, and the other kernels with the first.
     shift = keys - queries if "flash" in call.name and "cpu" not in call.name else 0
-    count = max(SCORES_AT_ONCE // key.shape[:-1].numel(), 64)
+    count = FEWEST_QUERIES if query.is_cpu else max(SCORES_AT_ONCE // key.shape[:-1].numel(), FEWEST_QUERIES)
     for start in range(0, queries, count):
         rows = slice(start, start + count)
-        scores = query[..., rows, :] @ key.mT
+        seen = slice(0, min(max(rows.stop + shift, 1), keys) if is_causal else keys)
+        scores = (query[..., rows, :] * _scale(call)) @ key[..., seen, :].mT
         if mask is not None:
-            part = mask.expand(*mask.shape[:-2], queries, keys)[..., rows, :]
+            part = mask.expand(*mask.shape[:-2], queries, keys)[..., rows, seen]
             scores = scores.masked_fill_(~part, -math.inf) if part.dtype == torch.bool else scores.add_(part)
-        if arguments.get("is_causal"):
+        if is_causal:
             future = scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu_(1 + start + shift)
             scores.masked_fill_(future, -math.inf)
-        yield rows, scores.softmax(-1).nan_to_num_(0)
+        yield rows, seen, scores.softmax(-1).nan_to_num_(0)
 
 
 # A decomposition has many right results, so what is compared is the matrix that its factors multiply to.

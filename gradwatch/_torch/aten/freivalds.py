@@ -30,7 +30,7 @@ def product_pairs(call: AtenCall, limit: int) -> Iterator[tuple[Tensor, Tensor]]
         columns = _both_ways(right, None, through, limit)[1]
     alpha = call.arguments.get("alpha", 1)
     beta = call.arguments.get("beta", 1)
-    exact = [alpha * rows, alpha * columns]
+    exact = [rows, columns] if alpha == 1 else [alpha * rows, alpha * columns]
     if bias and beta:
         added = _both_ways(bias[0].expand_as(output), of_rows, of_columns, limit)
         exact = [each + beta * more for each, more in zip(exact, added, strict=True)]

@@ -85,7 +85,8 @@ class Judge:
         """Returns what it has added for the cpu path."""
         home = max((each.device for each in call.tensors), key=lambda device: device.type != "cpu")
         family = rule_for(call.kernel).family
-        units = (devices.rounding_unit(each.dtype, each.device, family) for each in call.tensors if is_inexact(each))
+        formats = {(each.dtype, each.device) for each in call.tensors if is_inexact(each)}
+        units = (devices.rounding_unit(dtype, device, family) for dtype, device in formats)
         held = _Held(judged, call, home, max(units), line)
         try:
             self._take(held)

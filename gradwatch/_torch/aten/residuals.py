@@ -20,7 +20,7 @@ from gradwatch._torch.aten.rules import Rule, rule_for
 from gradwatch._torch.aten.tiles import Region, product, tiles
 from gradwatch._torch.tensors import is_inexact, map_leaves, uniform
 
-HOST_TILE = 2**17  # numbers; in float64 a few such tiles stay in a core's cache
+HOST_TILE = 2**18  # numbers; in float64 a few such tiles stay in the processor's cache
 DEVICE_TILE = 2**23  # large enough to keep a GPU busy between launches
 SMALL_PRODUCT = 2**22  # multiplications; below this, computing it again is quicker than Freivalds' test
 COORDINATE_ROUNDINGS = 3  # between a grid's value and a pixel's index
@@ -55,8 +55,8 @@ def results(call: AtenCall) -> list[int]:
 def scores(call: AtenCall, unit: float, device: torch.device) -> tuple[list[int], Tensor]:
     """A row for each tile of each output, and that output's position. The host does not wait for them.
 
-    A row holds the sums of the squared error and of the squared exact values, their inner product, the sum of the
-    observed values, and the worst line's squared error over what passes at once.
+    A row holds the sums of the squared error and of the squared exact values, their inner product, a sum that is
+    finite if the observed values are, and the worst line's squared error over what passes at once.
     """
     rule = rule_for(call.kernel)
     limit = tile_size(device)
@@ -83,27 +83,27 @@ def _multiplications(call: AtenCall) -> int:
 
 def _score(observed: Tensor, exact: Tensor, unit: float, is_projected: bool) -> Tensor:
     observed = _real(observed, exact.device)
-    exact = _real(exact, exact.device)
-    total = observed.sum()
-    error = _matrix(observed - exact)
-    exact = _matrix(exact)
-    if not (error.is_cpu and math.isfinite(error.sum())):  # only the host can ask first without a wait
-        error = error.nan_to_num_(0, 0, 0)
-        exact = exact.nan_to_num(0, 0, 0)
-    flat_error = error.reshape(-1)
-    flat_exact = exact.reshape(-1)
+    exact = _real(exact, exact.device).double()
+    error = torch.empty_like(exact).copy_(observed).sub_(exact)
+    flat_error, flat_exact = _in_memory_order(error, exact)
     distance = flat_error @ flat_error
+    total = distance
+    if not (error.is_cpu and math.isfinite(distance)):  # only the host can ask first without a wait
+        total = observed.sum(dtype=torch.float64)
+        exact = exact.nan_to_num(0, 0, 0)
+        flat_error, flat_exact = _in_memory_order(error.nan_to_num_(0, 0, 0), exact)
+        distance = flat_error @ flat_error
     size = flat_exact @ flat_exact
     across = flat_error @ flat_exact
     allowed = floor(unit) ** 2
     if unit <= FLOAT32_UNIT:  # so small an error could not reach the floor even if one line held it all
-        worst = distance * max(error.shape) / (allowed * size + UNDERFLOW**2)
+        worst = distance * max(_matrix_shape(error)) / (allowed * size + UNDERFLOW**2)
     else:
-        errors = error.square_()
-        sizes = exact.square()
+        errors = error.square_().reshape(_matrix_shape(error))
+        sizes = exact.square().reshape(errors.shape)
         worst = distance / ((2 * unit) ** 2 * size + UNDERFLOW**2) if is_projected else distance.new_zeros(())
         for dim in (1,) if is_projected else (0, 1):
-            lines = sizes.sum(dim).add_(size / error.shape[1 - dim] + UNDERFLOW**2)
+            lines = sizes.sum(dim).add_(size / errors.shape[1 - dim] + UNDERFLOW**2)
             worst = worst.maximum(errors.sum(dim).div_(lines).max() / allowed / 4)
     return torch.stack([distance, size, across, total, worst])
 
@@ -111,13 +111,13 @@ def _score(observed: Tensor, exact: Tensor, unit: float, is_projected: bool) -> 
 def residuals(call: AtenCall, unit: float, device: torch.device, rolls: int) -> dict[int, Residual]:
     """By output. The exact values are rounded to the output's dtype, since no kernel can do better."""
     rule = rule_for(call.kernel)
-    limit = 16 * HOST_TILE if device.type == "cpu" else tile_size(device) // rolls
+    limit = 8 * HOST_TILE if device.type == "cpu" else tile_size(device) // rolls
     first = next(filter(is_inexact, call.inputs)).to_dense().abs().float()
     arithmetic = ARITHMETIC_ERROR * float(torch.where(first < MASKED, first, 0).square().mean().sqrt().nan_to_num(0))
     sums: dict[int, _Sums] = {}
     for pair in _pairs(call, rule, limit, device, (-1, *range(1, rolls + 1)), unit):
         output: Any = call.outputs[pair.index]
-        observed, exact, *moved = (_real(each, device) for each in (pair.observed, *pair.exact))
+        observed, exact, *moved = (_real(each, device).double() for each in (pair.observed, *pair.exact))
         usable = observed.isfinite() & (exact.abs() < MASKED**3)
         shifts = [(each - exact).nan_to_num_(0, 0, 0).square_() for each in moved]
         noise = (
@@ -237,11 +237,20 @@ def _jittered(values: Tensor, size: float, seed: object) -> Tensor:
 
 def _real(tensor: Tensor, device: torch.device) -> Tensor:
     tensor = tensor.to(device).to_dense()
-    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def _matrix(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1, tensor.shape[-1]) if tensor.dim() > 1 else tensor.reshape(1, math.prod(tensor.shape))
+def _matrix_shape(tensor: Tensor) -> tuple[int, int]:
+    return (tensor.shape[:-1].numel(), tensor.shape[-1]) if tensor.dim() > 1 else (1, tensor.numel())
+
+
+def _in_memory_order(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """Both flat, in the order in which the first one lies, so that a transposed pair is not copied."""
+    if not first.is_contiguous():
+        order = sorted(range(first.dim()), key=first.stride().__getitem__, reverse=True)
+        first = first.permute(order)
+        second = second.permute(order)
+    return first.reshape(-1), second.reshape(-1)
 
 
 def _required(output: Tensor | None) -> Tensor:

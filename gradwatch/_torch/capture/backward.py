@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node as AutogradNode
 from torch.autograd.graph import get_gradient_edge
+from torch.utils.hooks import RemovableHandle
 
 from gradwatch._torch import devices, private
 from gradwatch._torch.aten.judge import Judge
@@ -42,6 +43,21 @@ class OwnHook(partial[Any]):
     """A class of its own, so that the user's hooks can be told from gradwatch's."""
 
 
+class OwnHooks:
+    """Not an ExitStack, whose six objects for each of a pass's many hooks would set off a full garbage collection."""
+
+    def __init__(self) -> None:
+        self._handles: list[RemovableHandle] = []
+
+    def add(self, register: Callable[[Any], RemovableHandle], *call: Any) -> RemovableHandle:
+        self._handles.append(register(OwnHook(*call)))
+        return self._handles[-1]
+
+    def close(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+
 class LivePass:
     def __init__(
         self,
@@ -61,7 +77,8 @@ class LivePass:
         self._nodes = nodes
         self._guard = guard
         self._judge = judge
-        self._handles = ExitStack()
+        self._hooks = OwnHooks()
+        self._patches = ExitStack()
         self._leaf_values: dict[Node, Tensor] = {}
         self._observers: dict[Node, KernelObserver] = {}
         self._sent: dict[Edge, _Copy | None] = {}
@@ -141,7 +158,8 @@ class LivePass:
                 node.sample.forget_gradients()
 
     def close(self) -> None:
-        self._handles.close()
+        self._hooks.close()
+        self._patches.close()
 
     def _attach(self, functions: list[AutogradNode]) -> None:
         ends: dict[Node, dict[int, AutogradEdge]] = {}
@@ -177,8 +195,8 @@ class LivePass:
         """The engine puts the thread's modes back after each function, also if that raises."""
         if node not in self._observers:
             self._observers[node] = KernelObserver(self._guard, self._judge, node, self._live[node])
-        self._handles.callback(function.register_prehook(OwnHook(self._switch_to, self._observers[node])).remove)
-        self._handles.callback(function.register_hook(OwnHook(self._switch_to, None)).remove)
+        self._hooks.add(function.register_prehook, self._switch_to, self._observers[node])
+        self._hooks.add(function.register_hook, self._switch_to, None)
 
     def _switch_to(self, observer: KernelObserver | None, *_: _Slots) -> None:
         if not self.is_paused:
@@ -188,15 +206,14 @@ class LivePass:
 
     def _add(self, register: Callable[[Any], Any], *call: Any) -> bool:
         """Returns whether someone else has a hook in the same place."""
-        handle = register(OwnHook(self._guard, *call))
-        self._handles.callback(handle.remove)
+        handle = self._hooks.add(register, self._guard, *call)
         return any(type(hook) is not OwnHook for hook in private.hooks_beside(handle).values())
 
     def _add_after(self, function: AutogradNode, *call: Any) -> bool:
         """A CUDA graph needs its incoming gradients to die inside it, as they did while it was recorded."""
         if function.name() != f"{private.COMPILED_GRAPH}Backward":
             return self._add(function.register_hook, *call)
-        self._handles.callback(private.after_backward_of(function, OwnHook(self._guard, *call)))
+        self._patches.callback(private.after_backward_of(function, OwnHook(self._guard, *call)))
         return False
 
     def _wire(self, node: Node, ends: dict[int, AutogradEdge]) -> None:

@@ -1,7 +1,7 @@
 """What a recorder shows of how the loss is put together, for the checks in `checks/tokens.py` and `checks/terms.py`."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import closing
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,6 +12,7 @@ from torch import Tensor
 from gradwatch._core.errors import contain
 from gradwatch._core.records import Notice
 from gradwatch._torch import private
+from gradwatch._torch.capture.backward import OwnHooks
 from gradwatch._torch.capture.dispatch import Guard
 from gradwatch._torch.capture.edges import walk
 from gradwatch._torch.capture.nodes import Nodes
@@ -23,7 +24,7 @@ from gradwatch._torch.recipe.tokens import Tokens, distance_from_next
 from gradwatch._torch.recording import Node
 from gradwatch._torch.tensors import is_ordinary, tensors_in
 
-FIRST_PROBES = 3  # a probe costs a backward pass, so later ones come only with the rare checks
+FIRST_PROBES = 3  # a probe costs up to a backward pass, so later ones come only with the rare checks
 MOST_WITHOUT_GRADIENTS = 5000  # operators; more are a validation or a rollout
 
 
@@ -92,16 +93,16 @@ class Objective:
     ) -> Any:
         contained = partial(guard, self._contained)
         creates_graph, targets = args[1:3]
-        with ExitStack() as undo:
+        with closing(OwnHooks()) as hooks:
             if self.tokens and not (creates_graph or targets):
-                contained(self._attach_probe, self.tokens, nodes, contained, roots, gradients, undo)
+                contained(self._attach_probe, self.tokens, nodes, contained, roots, gradients, hooks)
             result = proceed(roots, gradients, *args, **kwargs)
         if not (creates_graph or kwargs.get("accumulate_grad")):
             contained(self.cuts.mark_derivatives, tensors_in(result), nodes.site())
         return result
 
     def _attach_probe(
-        self, tokens: Tokens, nodes: Nodes, guard: Guard, roots: Any, gradients: Any, undo: ExitStack
+        self, tokens: Tokens, nodes: Nodes, guard: Guard, roots: Any, gradients: Any, hooks: OwnHooks
     ) -> None:
         if not tokens.offsets or not all(isinstance(root, Tensor) for root in roots):
             return
@@ -110,8 +111,8 @@ class Objective:
             losses = [loss for each in functions for _, loss in tokens.notes_on(each).scores]
             if losses:
                 self.probe = Probe(tokens, min(losses, key=distance_from_next), self._turn)
-                self.probe.attach(functions, nodes, guard, undo)
+                self.probe.attach(functions, nodes, guard, hooks)
         elif self.probe.stopped_at:
             for root, gradient in zip(roots, gradients, strict=True):
                 self.probe.claim(gradient, root.grad_fn, root.output_nr)
-            self.probe.attach(functions, nodes, guard, undo)
+            self.probe.attach(functions, nodes, guard, hooks)

@@ -44,6 +44,14 @@ def _saved_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
+def right_factor(function: Node) -> tuple[int, Tensor] | None:
+    """For the node of a product of two matrices: which of its inputs that factor is, and its value."""
+    slot = {"MmBackward0": 1, "AddmmBackward0": 2}.get(function.name())
+    if slot is None or function.next_functions[slot - 1][0] is None:  # then it has not been saved
+        return None
+    return slot, function._saved_mat2  # type: ignore[attr-defined]
+
+
 def saved_buffers(module: nn.Module) -> dict[str, Tensor]:
     """Its own that a `state_dict` holds."""
     named = module.named_buffers(recurse=False)

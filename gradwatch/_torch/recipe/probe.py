@@ -6,7 +6,6 @@ gradient comes out unchanged, as on its way into a reentrant checkpoint's own pa
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,12 +16,12 @@ from torch.autograd.graph import Node as AutogradNode
 
 from gradwatch._core.errors import NotCheckable, foreign
 from gradwatch._torch import devices, private
-from gradwatch._torch.capture.backward import OwnHook
+from gradwatch._torch.capture.backward import OwnHooks
 from gradwatch._torch.capture.nodes import Nodes
-from gradwatch._torch.recipe.private import allow_second_call, is_torchs_own
+from gradwatch._torch.recipe.private import allow_second_call, is_torchs_own, right_factor
 from gradwatch._torch.recipe.tokens import TokenLoss, Tokens
 from gradwatch._torch.recording import Node
-from gradwatch._torch.tensors import fingerprint, is_ordinary, size_of
+from gradwatch._torch.tensors import address, fingerprint, is_ordinary, size_of
 
 PLACES = (0.5, 0.23, 0.77, 0.37, 0.61)  # among a row's targets, in turn: a leak within blocks spares their last ones
 ROOM = 4  # times the scores' gradient
@@ -69,15 +68,15 @@ class Probe:
     def stopped_at(self) -> list[str]:
         return [*self.obstacles, *(name for *_, name in self._waiting)]
 
-    def attach(self, functions: list[AutogradNode], nodes: Nodes, guard: Callable[..., Any], undo: ExitStack) -> None:
+    def attach(self, functions: list[AutogradNode], nodes: Nodes, guard: Callable[..., Any], hooks: OwnHooks) -> None:
         for function in functions:
             leaf = getattr(function, "variable", None)
-            if leaf is not None and (isinstance(leaf, nn.Parameter) or not private.in_backward()):
+            if _is_weight(function) or (leaf is not None and not private.in_backward()):
                 continue  # only a checkpoint's inputs lead further
-            undo.callback(function.register_prehook(OwnHook(guard, self._before, function)).remove)
+            hooks.add(function.register_prehook, guard, self._before, function)
             # A hook after a compiled graph would keep its incoming gradients alive, which a CUDA graph cannot bear.
             if leaf is None and function.name() != f"{private.COMPILED_GRAPH}Backward":
-                undo.callback(function.register_hook(OwnHook(guard, self._after, function, nodes)).remove)
+                hooks.add(function.register_hook, guard, self._after, function, nodes)
 
     def claim(self, live: Tensor | None, function: AutogradNode | None, number: int) -> None:
         """If a probe waits beside this very gradient, it goes on to that input of the function."""
@@ -126,7 +125,7 @@ class Probe:
         if devices.free_bytes(live.device) < ROOM * size_of(live):
             self.obstacles.append("a lack of memory")
             return
-        sizes = torch.maximum(live.amax(loss.class_dim, keepdim=True), -live.amin(loss.class_dim, keepdim=True))
+        sizes = _largest(live, loss.class_dim).unsqueeze(loss.class_dim)
         is_active = loss.by_row(devices.Waits.for_transfer(devices.Transfer(sizes > 0)).numpy())
         self.target = self._choose(is_active)
         if self.target:
@@ -165,28 +164,63 @@ class Probe:
         parents = [visit for flow in flows.values() for visit in flow.visits]
         marks = nodes.autograd.marks_on(function)
         node = marks[-1][1][0] if marks else parents[0].node
+        incoming = [flows[each].gradient if each in flows else None for each in range(len(live))]
         try:
             with foreign(function.name()):
-                results = function(*(flows[each].gradient if each in flows else None for each in range(len(live))))
+                results = _through_linear_layer(function, incoming[0]) or function(*incoming)
         except NotCheckable:
             self.obstacles.append(function.name())
             return
         results = results if isinstance(results, tuple) else (results,)
         for result, gradient, (following, number) in zip(results, sent, function.next_functions, strict=True):
-            is_weight = isinstance(getattr(following, "variable", None), nn.Parameter)
-            if result is None or gradient is None or following is None or is_weight:
+            if result is None or gradient is None or following is None or _is_weight(following):
                 continue
             if not is_ordinary(result) or result.layout != torch.strided:
                 self.obstacles.append(f"a sparse tensor or a subclass in {function.name()}")
                 continue
             result = result.sum_to_size(gradient.shape).to(gradient)  # as the engine does
-            self._send(_Flow(result, [self._visit(node, parents, result)]), following, number)
+            is_view = len(parents) == 1 and _has_same_values(result, incoming[0])
+            visit = self._visit(node, parents, result, parents[0].density if is_view else None)
+            self._send(_Flow(result, [visit]), following, number)
 
-    def _visit(self, node: Node | None, parents: list[Visit], gradient: Tensor) -> Visit:
+    def _visit(self, node: Node | None, parents: list[Visit], gradient: Tensor, density: Tensor | None = None) -> Visit:
         self.is_narrow |= gradient.element_size() < 4
         norms = None
         if gradient.shape[:-1] == self.loss.lookup.tensor.shape and gradient.shape[-1]:
-            norms = self.loss.by_row(gradient.abs().amax(-1).float())
-        density = gradient.bool().count_nonzero() / max(gradient.numel(), 1)  # counting floats is slower
+            norms = self.loss.by_row(_largest(gradient, -1).float())
+        if density is None:
+            density = gradient.bool().count_nonzero() / max(gradient.numel(), 1)  # counting floats is slower
         self.visits.append(Visit(node, parents, density, norms))
         return self.visits[-1]
+
+
+def _is_weight(function: AutogradNode | None) -> bool:
+    """Or its transpose, or autocast's copy of it."""
+    while function is not None and function.name() in ("TBackward0", "ToCopyBackward0"):
+        function = function.next_functions[0][0]
+    return isinstance(getattr(function, "variable", None), nn.Parameter)
+
+
+def _through_linear_layer(function: AutogradNode, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+    """Nothing for any other node. The node itself would also compute the weight's gradient, and all rows of zeros."""
+    slot, weight = right_factor(function) or (0, None)
+    others = [following for index, (following, _) in enumerate(function.next_functions) if index != slot - 1]
+    if weight is None or gradient is None or not all(each is None or _is_weight(each) for each in others):
+        return ()
+    if not is_ordinary(weight) or weight.layout != torch.strided:
+        return ()
+    if gradient.is_cpu:  # a device would have to be waited for
+        rows = _largest(gradient, 1).nonzero().squeeze(1)
+        result = gradient.new_zeros(len(gradient), len(weight)).index_copy_(0, rows, gradient[rows] @ weight.mH)
+    else:
+        result = gradient @ weight.mH
+    return tuple(result if index == slot - 1 else None for index in range(len(function.next_functions)))
+
+
+def _has_same_values(view: Tensor, base: Tensor | None) -> bool:
+    return base is not None and view.numel() == base.numel() and address(view) == address(base)
+
+
+def _largest(values: Tensor, dim: int) -> Tensor:
+    """In magnitude, without a copy of real values."""
+    return values.abs().amax(dim) if values.is_complex() else torch.maximum(values.amax(dim), -values.amin(dim))

@@ -138,7 +138,8 @@ def _sketch(tensor: Tensor, start: int, count: float, whole: int) -> Arriving[Sk
     for piece in _pieces(tensor, room):
         row, lead = divmod(start, WIDTH)
         start += piece.numel()
-        rows = total.new_zeros((-(-(lead + piece.numel()) // WIDTH), WIDTH))
+        rows = total.new_empty((-(-(lead + piece.numel()) // WIDTH), WIDTH))
+        rows[:: max(len(rows) - 1, 1)] = 0  # the piece fills all but the first and the last
         rows.view(-1)[lead : lead + piece.numel()].view(piece.shape).copy_(piece)
         total[WIDTH] += torch.linalg.vector_norm(rows, dim=1).square().sum()
         total[:WIDTH] += rows.mul_(_signs(tensor.device)[row % PERIOD :][: len(rows)]).sum(0)
