@@ -10,7 +10,7 @@ from gradwatch._numerics.tolerances import FLOAT32_UNIT
 
 HALVINGS = 32  # enough to narrow a change of the input down to one rounding step of a few numbers
 JUMP = 8  # how many times more an output must move then than its slope and its rounding explain
-LAST_HALVINGS = 14  # over which a jump keeps its size, while a steep slope's change shrinks and a pole's grows
+LAST_HALVINGS = 8  # over which a jump keeps its size, while a steep slope's change shrinks and a pole's grows
 MOVES_TO_MEET_A_JUMP = 48  # of single numbers, so an input with fewer is moved along several lines
 MOST_SCALARS = 8  # outputs of a kernel that reduces its input to scalars
 ON_ONE_PIECE = 0.95  # the share of the values that a small step leaves on the piece where they began
@@ -90,7 +90,8 @@ class Line:
                 low = middle
                 x0 = x
                 y0 = y
-        if not 1 / 2 < changes[-1] / changes[-LAST_HALVINGS] < 2:
+        # Loosely, since a sum over many quantized values may still hold several jumps.
+        if not 1 / 4 < changes[-1] / changes[-LAST_HALVINGS] < 4:
             return False
         margin = JUMP if unit > FLOAT32_UNIT else 100 * JUMP
         return _largest(y1 - y0) > margin * (rounding + slope * _largest(x1 - x0))

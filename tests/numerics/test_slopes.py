@@ -130,3 +130,12 @@ def test_ones_or_zeros_whose_gradient_points_out_of_their_domain_still_show_a_sl
     function = Elementwise(lambda x: (100 if start else 0.5) + np.tanh(x), np.ones_like, 8, np.full(2048, float(start)))
     function.weights = np.full(2048, float(weight))
     assert not Line(function, "x").is_identity_or_constant()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_product_with_finely_quantized_values_jumps(seed):
+    """Each output has millions of jumps along the line."""
+    draws = np.random.default_rng(seed)
+    weights = draws.normal(size=(16384, 4))
+    function = Elementwise(lambda x: np.round(512 * x) @ weights, np.ones_like, 53, draws.normal(size=16384))
+    assert Line(function, "x", seed).jumps()
