@@ -45,11 +45,12 @@ def _saved_names(kind: type) -> list[str]:
 
 
 def right_factor(function: Node) -> tuple[int, Tensor] | None:
-    """For the node of a product of two matrices: which of its inputs that factor is, and its value."""
+    """For the node of an unscaled product of two matrices: which of its inputs that factor is, and its value."""
     slot = {"MmBackward0": 1, "AddmmBackward0": 2}.get(function.name())
     if slot is None or function.next_functions[slot - 1][0] is None:  # then it has not been saved
         return None
-    return slot, function._saved_mat2  # type: ignore[attr-defined]
+    saved: Any = function
+    return (slot, saved._saved_mat2) if getattr(saved, "_saved_alpha", 1) == 1 else None
 
 
 def saved_buffers(module: nn.Module) -> dict[str, Tensor]:

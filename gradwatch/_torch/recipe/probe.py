@@ -211,7 +211,8 @@ def _through_linear_layer(function: AutogradNode, gradient: Tensor | None) -> tu
         return ()
     if gradient.is_cpu:  # a device would have to be waited for
         rows = _largest(gradient, 1).nonzero().squeeze(1)
-        result = gradient.new_zeros(len(gradient), len(weight)).index_copy_(0, rows, gradient[rows] @ weight.mH)
+        product = gradient[rows] @ weight.mH
+        result = product.new_zeros(len(gradient), len(weight)).index_copy_(0, rows, product)
     else:
         result = gradient @ weight.mH
     return tuple(result if index == slot - 1 else None for index in range(len(function.next_functions)))

@@ -311,3 +311,25 @@ def test_packed_documents(shared):
 def test_ignore_takes_a_code_and_then_rules_nothing_out():
     assert not suspicions(train(Speaker(Attention(unmasked)), ignore="future_leak"))
     assert "ignore=" in examined()["future_leak"]
+
+
+def test_a_future_that_a_scaled_product_subtracts_again_is_no_leak():
+    def subtracts_again(inner, x):
+        future = x.flip(1).flatten(0, 1)
+        nothing = torch.addmm(inner.bias, future, inner.weight.T, alpha=-1) + inner(future)
+        return x + nothing.view_as(x)
+
+    assert not suspicions(train(Speaker(Attention(), Applied(subtracts_again, nn.Linear(12, 12)))))
+    assert examined()["label_shift"] == ""
+
+
+@pytest.mark.parametrize("mask", [causal, unmasked])
+def test_a_float32_model_whose_backward_pass_runs_under_autocast(mask):
+    def in_float32(model, tokens):
+        with torch.autocast("cpu", enabled=False):
+            return next_token(model, tokens)
+
+    with torch.autocast("cpu", torch.bfloat16):
+        watch = train(Speaker(Attention(mask)), in_float32)
+    assert ("future_leak" in suspicions(watch)) == (mask is unmasked)
+    assert mask is unmasked or examined()["future_leak"] == ""
