@@ -121,7 +121,7 @@ _ROWS = [
         "repeat roll flip copy setitem",
         moves=True,
     ),
-    _rows("to type type_as float half bfloat16 double cfloat cpu cuda xpu", cast=True, moves=True),
+    _rows("to type type_as float half bfloat16 double chalf cfloat cdouble cpu cuda xpu", cast=True, moves=True),
     _rows("topk kthvalue", dim=(2, "dim")),
     _rows("sort max min median nanmedian mode cummax cummin", dim=(1, "dim")),
     _rows(
