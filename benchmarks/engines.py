@@ -74,7 +74,7 @@ def cost_of(wrap, build):
     model = wrap(build())
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, foreach=False)
     step()
-    bare_peak, bare = min(peak(step) for _ in range(2))
+    bare_peak, bare = map(min, zip(*(peak(step) for _ in range(5)), strict=True))
     with watched(model, optimizer) as watch:
         whole_peak, whole = peak(step)
     with watched(model, optimizer, paths=["update"]):  # the recording and the applied gradient, without the kernels
