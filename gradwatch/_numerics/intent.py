@@ -12,6 +12,7 @@ HALVINGS = 32  # enough to narrow a change of the input down to one rounding ste
 JUMP = 8  # how many times more an output must move then than its slope and its rounding explain
 LAST_HALVINGS = 8  # over which a jump keeps its size, while a steep slope's change shrinks and a pole's grows
 MOVES_TO_MEET_A_JUMP = 48  # of single numbers, so an input with fewer is moved along several lines
+MOST_COUNTED = 2**20  # values; that is many rows, so a scale for each column repeats too
 MOST_SCALARS = 8  # outputs of a kernel that reduces its input to scalars
 ON_ONE_PIECE = 0.95  # the share of the values that a small step leaves on the piece where they began
 
@@ -64,7 +65,19 @@ class Line:
 
     def jumps(self) -> bool:
         others = (Line(self._function, self._name, seed) for seed in range(MOVES_TO_MEET_A_JUMP // len(self._start)))
-        return self._has_jump() or any(line._has_jump() for line in others)
+        return self._has_jump() or any(line._has_jump() for line in others) or self._is_scaled_sign()
+
+    def _is_scaled_sign(self) -> bool:
+        """As sign(x) * mean|x| is. An input with one sign keeps it on every line, so none meets the jump at zero.
+
+        Many inputs then share an output of their own sign, which stays as it is when they move towards it.
+        """
+        x, y = self._at(0)
+        if len(y) != len(x) or not (x * y > 0).all() or 2 * _count_distinct(y) > _count_distinct(x):
+            return False
+        nearer = self._function.rounded(self._name, x + within_domain(x, (y - x) / 2))
+        change = abs(self._function.forward({self._name: nearer}) - y)
+        return bool((change <= 4 * self._function.unit * abs(y)).all())
 
     def _has_jump(self) -> bool:
         """Halves the interval, keeping the half with the larger change. Only a jump keeps its size."""
@@ -95,6 +108,10 @@ class Line:
             return False
         margin = JUMP if unit > FLOAT32_UNIT else 100 * JUMP
         return _largest(y1 - y0) > margin * (rounding + slope * _largest(x1 - x0))
+
+
+def _count_distinct(values: Vector) -> int:
+    return len(set(values[:MOST_COUNTED].tolist()))
 
 
 def _largest(values: Vector) -> float:

@@ -63,6 +63,26 @@ def test_a_backward_altered_on_purpose_is_no_alert(name, opaque, precision):
     assert opaque or precision is autocast or [notice.code for notice in report.notices] == ["altered_gradient"]
 
 
+@precisions
+@pytest.mark.parametrize("axis", [None, 0, -1])
+@pytest.mark.parametrize("squash", [torch.sigmoid, lambda x: -x.exp()], ids=["positive", "negative"])
+def test_a_scaled_sign_of_inputs_with_one_sign_is_no_alert(squash, axis, precision):
+    binarize = function(lambda x: x.sign() * x.abs().mean(axis, keepdim=True), lambda g, x: g)
+    report = check(lambda x: binarize(squash(x)), precision)
+    assert not report.alerts and [notice.code for notice in report.notices] == ["altered_gradient"], str(report)
+
+
+@precisions
+@pytest.mark.parametrize(
+    "forward",
+    [lambda x: x - x.mean(), lambda x: x / x.norm(), lambda x: x.cumsum(-1), lambda x: 0.5 + x / 16],
+    ids=["centring", "norm", "running sum", "few values"],
+)
+def test_a_smooth_forward_of_inputs_with_one_sign_still_needs_its_derivative(forward, precision):
+    wrong = function(forward, lambda g, x: 2 * g)
+    assert check(lambda x: wrong(x.sigmoid()), precision).alerts
+
+
 WRONG = {
     "tanh": (torch.tanh, lambda g, x: g),
     "softmax": (lambda x: x.softmax(-1), lambda g, x: g * x.softmax(-1)),
