@@ -6,7 +6,7 @@ import numpy as np
 
 from gradwatch._numerics.gap import Vector
 from gradwatch._numerics.slopes import Function, typical_size, within_domain
-from gradwatch._numerics.tolerances import FLOAT32_UNIT
+from gradwatch._numerics.tolerances import FLOAT32_UNIT, kernel_floor
 
 HALVINGS = 32  # enough to narrow a change of the input down to one rounding step of a few numbers
 JUMP = 8  # how many times more an output must move then than its slope and its rounding explain
@@ -70,14 +70,13 @@ class Line:
     def _is_scaled_sign(self) -> bool:
         """As sign(x) * mean|x| is. An input with one sign keeps it on every line, so none meets the jump at zero.
 
-        Many inputs then share an output of their own sign, which stays as it is when they move towards it.
+        Many inputs then share an output of their own sign, which halves when they do.
         """
         x, y = self._at(0)
         if len(y) != len(x) or not (x * y > 0).all() or 2 * _count_distinct(y) > _count_distinct(x):
             return False
-        nearer = self._function.rounded(self._name, x + within_domain(x, (y - x) / 2))
-        change = abs(self._function.forward({self._name: nearer}) - y)
-        return bool((change <= 4 * self._function.unit * abs(y)).all())
+        halved = self._function.forward({self._name: self._function.rounded(self._name, x / 2)})
+        return bool((abs(2 * halved - y) <= kernel_floor(self._function.unit) * abs(y)).all())
 
     def _has_jump(self) -> bool:
         """Halves the interval, keeping the half with the larger change. Only a jump keeps its size."""
