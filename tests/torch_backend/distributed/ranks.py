@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import os
 import sys
 from functools import partial
 from pathlib import Path
@@ -237,6 +238,7 @@ def main():
         scenario("alone", loop, ddp, compare=False)
     Path(sys.argv[1], f"rank{dist.get_rank()}.json").write_text(json.dumps(RESULTS))
     dist.destroy_process_group()
+    os._exit(0)  # gloo's thread aborts the process if it frees the last collective's tensors while Python shuts down
 
 
 if __name__ == "__main__":

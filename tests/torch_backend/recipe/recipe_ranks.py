@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -80,6 +81,7 @@ def main():
     if not rank:
         Path(sys.argv[1]).write_text(json.dumps(found))
     dist.destroy_process_group()
+    os._exit(0)  # gloo's thread aborts the process if it frees the last collective's tensors while Python shuts down
 
 
 if __name__ == "__main__":
